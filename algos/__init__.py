@@ -1,0 +1,1 @@
+"""plainrl: each module is one algorithm, and imports no other."""
