@@ -252,12 +252,8 @@ class Edge:
     """The environment as the agent sees it: flat float32 observations, and actions in [-1, 1]."""
 
     def __init__(self, env: Any, args: Args) -> None:
-        self.env, self.seed, space = env, args.seed, env.action_space
-        self.obs_size = flat_size(env.observation_space)
-        others = "ac.py and soft_q.py can" if isinstance(space, gym.spaces.Discrete) else "no script can"
-        require(isinstance(space, gym.spaces.Box) and space.low.dtype.kind == "f", f"cannot act in {space}; {others}")
-        self.low, self.high = bounds = np.array([space.low, space.high], float).reshape(2, -1)
-        require(abs(bounds).max() < 1e30, f"action bounds are infinite or huge; give real limits to {space}")
+        self.env, self.seed, self.obs_size = env, args.seed, flat_size(env.observation_space)
+        self.low, self.high = bounds = action_bounds(env.action_space)
         self.action_size, self.spaces = len(self.low), dict(obs_size=self.obs_size, action_bounds=bounds.tolist())
 
     def observe(self, obs: Any) -> Tensor:
@@ -295,6 +291,14 @@ def flat_size(space: Any) -> int:
     require(not image, "only ddpg.py learns from images, and only where one image is the whole observation")
     require(space.is_np_flattenable, f"observations need a fixed size, unlike {space}")
     return gym.spaces.flatdim(space)
+
+
+def action_bounds(space: Any) -> np.ndarray:
+    others = "ac.py and soft_q.py can" if isinstance(space, gym.spaces.Discrete) else "no script can"
+    require(isinstance(space, gym.spaces.Box) and space.low.dtype.kind == "f", f"cannot act in {space}; {others}")
+    bounds = np.array([space.low, space.high], float).reshape(2, -1)
+    require(abs(bounds).max() < 1e30, f"action bounds are infinite or huge; give real limits to {space}")
+    return bounds
 
 
 def open_env(args: Args, make_env: Callable[..., gym.Env] | None) -> gym.Env:
@@ -348,7 +352,7 @@ def set_up(args: Args, batch_size: int, stack: ExitStack) -> torch.device:
         flag, extra = "--" + name.replace("_", "-"), dict(tensorboard="tensorboard", capture_video="moviepy").get(name)
         require(not (value and extra) or find_spec(str(extra)), f"{flag} needs an extra: pip install {extra}")
         if isinstance(value, int | float) and not isinstance(value, bool):
-            zero, top = re.fullmatch(MAY_BE_ZERO, name), 1 if re.fullmatch("gamma|tau|.*epsilon", name) else 1e18
+            zero, top = re.fullmatch(MAY_BE_ZERO, name), 1 if re.fullmatch("gamma|tau|ou_theta|end_e", name) else 1e18
             require(0 <= value <= top and (value or zero), f"{flag} {value} is not in {'[' if zero else '('}0, {top}]")
     gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
     devices = ["cuda", *gpus, "cpu"] if torch.cuda.is_available() else ["cpu"]

@@ -1,0 +1,458 @@
+# /// script
+# requires-python = ">=3.11"
+# dependencies = ["torch>=2.11", "gymnasium>=1.1", "tyro>=1.0", "numpy>=2.0"]
+# ///
+"""One-step actor-critic with an action-value critic (Sutton, McAllester, Singh and Mansour 2000).
+
+The start of the course. A policy gradient makes an action likelier in proportion to the return that followed
+it, which is slow to arrive and noisy. Here a critic q(s, a) learns to predict that return from single steps,
+and the actor uses the prediction at once. With a' ~ π(·|s'), sampled but never executed, and d = 1 on termination:
+
+    TD error  δ = q(s, a) − (r + γ (1 − d) q(s', a')), with the bracket held fixed
+    critic    δ² / 2
+    actor     −(q(s, a) − b(s)) log π(a|s) − β entropy(π(·|s)), with q and b held fixed
+
+Departures from the textbook, which make it learn reliably: the baseline b(s) = Σ_a π(a|s) q(s, a), the entropy
+bonus, several environments per update, and rates that decay to zero. Steps are Adam's. For the literal form:
+--no-baseline --ent-coef 0 --num-envs 1 --no-anneal-lr.
+
+Try it: python ac.py --env-id CartPole-v1
+"""
+
+import copy
+import json
+import math
+import os
+import random
+import re
+import shlex
+import signal
+import sys
+import time
+from collections.abc import Callable
+from contextlib import ExitStack, closing, suppress
+from dataclasses import asdict, dataclass
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+import torch
+import tyro
+from torch import Tensor, nn
+
+
+@dataclass
+class Config:
+    gamma: float = 0.99  # discount γ
+    baseline: bool = True  # subtract b(s), which lowers the gradient's variance and leaves its mean alone
+    ent_coef: float = 0.01  # β, the weight of the entropy bonus
+    policy_lr: float = 3e-4  # learning rate of the actor
+    q_lr: float = 3e-3  # learning rate of the critic
+    anneal_lr: bool = True  # let both rates fall to zero over the run
+    hidden: int = 64  # width of the two hidden layers
+
+
+def mlp(n_in: int, hidden: int, n_out: int) -> nn.Sequential:
+    relu = nn.ReLU(inplace=True)
+    return nn.Sequential(nn.Linear(n_in, hidden), relu, nn.Linear(hidden, hidden), relu, nn.Linear(hidden, n_out))
+
+
+def sample(log_pi: Tensor) -> Tensor:
+    """Draw one action per row: the largest log-probability after adding Gumbel noise is a sample of π."""
+    return (log_pi - torch.rand_like(log_pi).log().neg().log()).argmax(-1)
+
+
+def pick(table: Tensor, action: Tensor) -> Tensor:
+    """From shape (batch, actions) to each row's entry for its action."""
+    return table.gather(1, action[:, None]).squeeze(1)
+
+
+class Actor(nn.Module):
+    """log π(·|s), a softmax over the actions."""
+
+    def __init__(self, obs_size: int, action_size: int, config: Config) -> None:
+        super().__init__()
+        self.net = mlp(obs_size, config.hidden, action_size)
+
+    def forward(self, obs: Tensor) -> Tensor:
+        return self.net(obs).log_softmax(-1)
+
+    def exploit(self, obs: Tensor) -> Tensor:
+        return self.net(obs).argmax(-1)
+
+
+class Agent(nn.Module):
+    def __init__(self, obs_size: int, action_size: int, config: Config) -> None:
+        super().__init__()
+        self.config = config
+        self.actor = Actor(obs_size, action_size, config)
+        self.critic = mlp(obs_size, config.hidden, action_size)  # q(s, ·)
+        self.theta, self.w = list(self.actor.parameters()), list(self.critic.parameters())  # the paper's θ and w
+        groups = [{"params": self.theta, "lr": config.policy_lr}, {"params": self.w}]
+        self.optimizer = torch.optim.Adam(groups, config.q_lr, fused=True)
+
+    @torch.no_grad()
+    def act(self, obs: Tensor) -> Tensor:
+        return sample(self.actor(obs))
+
+    def gradients(self, s: Tensor, a: Tensor, r: Tensor, next_s: Tensor, d: Tensor) -> dict[str, Tensor]:
+        """Give each network the gradient of its own loss on a batch. Return what is worth logging."""
+        with torch.no_grad():
+            y = r + self.config.gamma * (1 - d) * pick(self.critic(next_s), sample(self.actor(next_s)))
+        all_q = self.critic(s)
+        q = pick(all_q, a)
+        q_loss = 0.5 * (q - y).square().mean()
+        q_loss.backward(inputs=self.w)
+
+        log_pi = self.actor(s)
+        pi = log_pi.exp()
+        advantage = q - (pi * all_q).sum(-1) if self.config.baseline else q
+        entropy = -(pi * log_pi).sum(-1)
+        actor_loss = -(advantage.detach() * pick(log_pi, a) + self.config.ent_coef * entropy).mean()
+        actor_loss.backward(inputs=self.theta)
+
+        logs = dict(q_values=q, value_loss=q_loss, policy_loss=actor_loss, entropy=entropy)
+        return {name: value.detach() for name, value in logs.items()}
+
+    def update(self, *batch: Tensor) -> dict[str, Tensor]:
+        self.optimizer.zero_grad()
+        logs = self.gradients(*batch)
+        self.optimizer.step()
+        return logs
+
+    def anneal(self, progress: float) -> None:
+        for group, rate in zip(self.optimizer.param_groups, (self.config.policy_lr, self.config.q_lr), strict=True):
+            group["lr"] = rate * (1 - progress) if self.config.anneal_lr else rate
+
+
+# ======================== The algorithm ends here. Below: running it on a task. ========================
+
+
+@dataclass
+class Args(Config):
+    """Train the actor-critic, then evaluate it. To continue or extend a run, repeat its command with its --run-dir."""
+
+    env_id: str = "CartPole-v1"  # a Gymnasium id, or module:EnvId with the module in the current folder
+    env_kwargs: str = "{}"  # a JSON object of arguments for the environment
+    seed: int = 1  # seeds the weights, the noise and the episodes
+    total_timesteps: int = 400_000  # environment steps, over all environments
+    num_envs: int = 16  # environments; each update learns from one step of each
+    init_from: Path | None = None  # start from the networks of this run folder
+    run_dir: Path | None = None  # where the run goes; by default a new folder under runs/
+    checkpoint_every: int = 20_000  # steps between checkpoints
+    eval_every: int = 0  # steps between evaluations; 0 evaluates only at the end
+    eval_episodes: int = 10  # episodes per evaluation
+    eval_max_steps: int = 10_000  # cap on an evaluation episode, where Gymnasium knows of no time limit
+    device: str = "auto"  # auto, cpu, cuda, cuda:1
+    threads: int = 0  # CPU threads; 0 chooses by the size of the networks
+    compile: bool = False  # faster updates after a warm-up; needs a C++ compiler
+    capture_video: bool = False  # record the first episode of each evaluation; needs moviepy
+    tensorboard: bool = False  # also log for TensorBoard; needs tensorboard
+
+
+SCRIPT, FORMAT, WEIGHTS, WATCHED, LOG_EVERY = "ac", 1, "policy.pt", "episodic_return", 1000
+MAY_BE_ZERO = "gamma|ent_coef|seed|eval_every|threads"
+MAY_CHANGE = "total_timesteps|run_dir|checkpoint_every|eval_.*|device|threads|compile|capture_video|tensorboard"
+
+
+def train(args: Args, make_env: Callable[..., gym.Env] | None = None) -> dict[str, float]:
+    """Train until done, then evaluate. `make_env`, if given, takes the place of gym.make(args.env_id)."""
+    with ExitStack() as stack:
+        device = set_up(args, args.num_envs, stack)
+        edges = [Edge(stack.enter_context(closing(open_env(args, make_env))), args) for _ in range(args.num_envs)]
+        require(len({id(edge.env) for edge in edges}) == len(edges), "make_env must return a new environment each time")
+        agent = Agent(edges[0].obs_size, edges[0].action_size, args).to(device)
+        agent.gradients = accelerate(agent.gradients, args)  # type: ignore[method-assign]
+        facts = edges[0].spaces | dict(env_kwargs=json.loads(args.env_kwargs), make_env=bool(make_env))
+        run = Run(args, facts, args.total_timesteps, agent, None, stack)
+        obs = [edge.reset(run.step + index) for index, edge in enumerate(edges)]
+        while run.step < args.total_timesteps:
+            s = torch.stack(obs).to(device)
+            a = agent.act(s)
+            next_obs, reward, terminated, over = zip(*map(Edge.step, edges, a.tolist()), strict=True)
+            r, d = torch.tensor([reward, terminated], dtype=torch.float32, device=device)  # d ignores time limits
+            agent.anneal(run.step / args.total_timesteps)
+            logs, run.updates = agent.update(s, a, r, torch.stack(next_obs).to(device), d), run.updates + 1
+            obs, run.step = list(next_obs), run.step + args.num_envs
+            for index, edge in enumerate(edges):
+                if over[index]:
+                    run.log("charts/", edge.episode)
+                    obs[index] = edge.reset(run.step + index)
+            if run.due(args.eval_every):
+                run.log("eval/", evaluate(run, make_env))
+            run.tick(logs, between_episodes=True)  # a continued run always starts new episodes
+    return run.finish(evaluate(run, make_env))
+
+
+def load_policy(run_dir: str | Path, env: gym.Env) -> Callable[[Any], Any]:
+    """Return a trained policy: a function from one observation of `env` to one action that `env` accepts."""
+    args = Args(hidden=check_folder(run_dir)["hidden"])
+    edge = Edge(env, args)
+    check_folder(run_dir, **edge.spaces)
+    actor = Actor(edge.obs_size, edge.action_size, args).requires_grad_(False)
+    actor.load_state_dict(load(run_dir, WEIGHTS))
+    return lambda obs: edge.translate(actor.exploit(edge.observe(obs)))
+
+
+class Edge:
+    """The environment as the agent sees it: flat float32 observations, and actions counted from 0."""
+
+    def __init__(self, env: Any, args: Args) -> None:
+        self.env, self.seed, self.obs_size = env, args.seed, flat_size(env.observation_space)
+        continuous = isinstance(space := env.action_space, gym.spaces.Box) and space.low.dtype.kind == "f"
+        others = "sac_v2.py, sac_v1.py, soft_q.py and ddpg.py can" if continuous else "no script can"
+        require(isinstance(space, gym.spaces.Discrete), f"cannot act in {space}; {others}")
+        self.action_size, bounds = int(space.n), np.array([space.start, space.start + space.n - 1])
+        self.spaces = dict(obs_size=self.obs_size, action_bounds=bounds.tolist())
+
+    def observe(self, obs: Any) -> Tensor:
+        flat = np.array(gym.spaces.flatten(self.env.observation_space, obs), np.float32)  # a copy: obs may be reused
+        require(flat.size == self.obs_size, f"an observation has {flat.size} numbers, its space {self.obs_size}")
+        require(np.isfinite(flat).all(), "the environment gave an observation with NaN or infinity")
+        return torch.from_numpy(flat)
+
+    def translate(self, action: Tensor) -> Any:
+        return self.env.action_space.start + int(action)
+
+    def reset(self, *key: int) -> Tensor:
+        """Start an episode, seeded by the run's seed and the key, so that no environment state needs saving."""
+        self.episode = {"episodic_return": 0.0, "episodic_length": 0}
+        return self.observe(self.env.reset(seed=derive_seed(self.seed, *key))[0])
+
+    def step(self, action: Tensor) -> tuple[Tensor, float, bool, bool]:
+        """Return the next observation, the reward, whether the episode terminated, and whether it is over."""
+        obs, reward, terminated, truncated, _ = self.env.step(self.translate(action))
+        require(math.isfinite(reward := np.asarray(reward).item()), "the environment gave a reward of NaN or infinity")
+        self.episode["episodic_return"] += reward
+        self.episode["episodic_length"] += 1
+        return self.observe(obs), reward, bool(terminated), bool(terminated or truncated)
+
+
+def flat_size(space: Any) -> int:
+    if isinstance(space, gym.spaces.Dict | gym.spaces.Tuple):
+        return sum(map(flat_size, space.values() if isinstance(space, gym.spaces.Dict) else space))
+    image = space.dtype == np.uint8 and sum(side >= 32 for side in space.shape) >= 2
+    require(not image, "only ddpg.py learns from images, and only where one image is the whole observation")
+    require(space.is_np_flattenable, f"observations need a fixed size, unlike {space}")
+    return gym.spaces.flatdim(space)
+
+
+def open_env(args: Args, make_env: Callable[..., gym.Env] | None) -> gym.Env:
+    if ":" in args.env_id:
+        sys.path.insert(0, os.getcwd())
+    try:
+        kwargs, video = json.loads(args.env_kwargs), {"render_mode": "rgb_array"} if args.capture_video else {}
+        require(isinstance(kwargs, dict), '--env-kwargs must be a JSON object, such as {"g": 9.81}')
+        env = make_env(**kwargs) if make_env else gym.make(args.env_id, **kwargs | video)
+        if video:  # find out now, not after training
+            env.reset(seed=0)
+            require(env.render_mode and np.ndim(env.render()) == 3, "--capture-video needs render_mode rgb_array")
+        return env
+    except (json.JSONDecodeError, gym.error.Error, ModuleNotFoundError) as error:
+        raise RunError(f"cannot make {args.env_id} with --env-kwargs {args.env_kwargs}: {error!r}") from error
+
+
+def evaluate(run: "Run", make_env: Callable[..., gym.Env] | None) -> dict[str, float]:
+    """Score the policy without exploration, on an environment and seeds of its own."""
+    actor, env, returns = copy.deepcopy(run.agent.actor).cpu(), open_env(run.args, make_env), []
+    cap = (env.spec and env.spec.max_episode_steps) or run.args.eval_max_steps
+    if run.args.capture_video:
+        env = gym.wrappers.RecordVideo(env, str(run.dir / f"videos/step-{run.step}"), lambda episode: episode == 0)
+    with closing(env), torch.no_grad():
+        for episode in range(run.args.eval_episodes):
+            edge = Edge(env, run.args)
+            obs, over = edge.reset(episode, 1), False
+            while not over and edge.episode["episodic_length"] < cap:
+                obs, _, _, over = edge.step(actor.exploit(obs))
+            returns.append(edge.episode["episodic_return"])
+            print(end="" if over else f"An evaluation episode was stopped at the cap, --eval-max-steps {cap}.\n")
+    return {"eval_return_mean": float(np.mean(returns)), "eval_return_std": float(np.std(returns))}
+
+
+class RunError(ValueError):
+    """A problem that the user can fix. The command line shows it as one line."""
+
+
+def require(condition: Any, message: str) -> None:
+    if not condition:
+        raise RunError(message)
+
+
+def derive_seed(*key: int) -> int:
+    return int(np.random.SeedSequence(key).generate_state(1)[0] >> 1)
+
+
+def set_up(args: Args, batch_size: int, stack: ExitStack) -> torch.device:
+    """Check the settings, seed the generators, and tune PyTorch until the stack closes."""
+    for name, value in asdict(args).items():
+        flag, extra = "--" + name.replace("_", "-"), dict(tensorboard="tensorboard", capture_video="moviepy").get(name)
+        require(not (value and extra) or find_spec(str(extra)), f"{flag} needs an extra: pip install {extra}")
+        if isinstance(value, int | float) and not isinstance(value, bool):
+            zero, top = re.fullmatch(MAY_BE_ZERO, name), 1 if re.fullmatch("gamma|tau|ou_theta|end_e", name) else 1e18
+            require(0 <= value <= top and (value or zero), f"{flag} {value} is not in {'[' if zero else '('}0, {top}]")
+    gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
+    devices = ["cuda", *gpus, "cpu"] if torch.cuda.is_available() else ["cpu"]
+    require(args.device in ["auto", *devices], f"--device {args.device} is not available; there is {devices}")
+    for seed_with in (random.seed, np.random.seed, torch.manual_seed):
+        seed_with(derive_seed(args.seed))
+
+    matmul, cpu = torch.backends.mkldnn.matmul, torch.cpu.get_capabilities()  # type: ignore[attr-defined]
+    stack.callback(torch.set_num_threads, torch.get_num_threads())
+    stack.callback(setattr, matmul, "fp32_precision", matmul.fp32_precision)
+    stack.callback(torch.set_flush_denormal, False)
+    large = batch_size * args.hidden**2 > 128**3  # smaller products gain nothing from threads or oneDNN
+    torch.set_num_threads(args.threads or (min(torch.get_num_threads(), 4) if large else 1))
+    if large and cpu.get("avx512_bf16") and not cpu.get("amx_bf16"):
+        matmul.fp32_precision = "bf16"  # without AMX, products stay float32 but go to oneDNN: twice as fast on AMD
+    torch.set_flush_denormal(True)
+    torch.empty(30 << 20, dtype=torch.uint8)  # once it has freed this, glibc keeps memory instead of remapping it
+    return torch.device(devices[0] if args.device == "auto" else args.device)
+
+
+def accelerate(fn: Callable[..., Any], args: Args) -> Callable[..., Any]:
+    """With --compile, the losses and their backward passes become one graph."""
+    if not args.compile:
+        return fn
+    torch.compiler.reset()  # or earlier runs in this process would use up the limit on recompiling
+    torch._dynamo.config.trace_autograd_ops = True
+    return torch.compile(fn, fullgraph=True, dynamic=False)
+
+
+def load(run_dir: str | Path, name: str) -> dict[str, Any]:
+    require((path := Path(run_dir, name).expanduser()).exists(), f"{path} is missing")
+    return torch.load(path, map_location="cpu", weights_only=True, mmap=name == "checkpoint.pt")
+
+
+def check_folder(run_dir: str | Path, /, **settings: Any) -> dict[str, Any]:
+    """Return the folder's settings, unless one that shapes learning differs from those given."""
+    require((path := Path(run_dir, "args.json").expanduser()).exists(), f"{path} is missing: not a run folder")
+    saved = json.loads(path.read_bytes())
+    for name, value in (dict(script=SCRIPT, format=FORMAT) | settings).items():
+        same = saved.get(name) == value or re.fullmatch(MAY_CHANGE, name)
+        label = "--" + name.replace("_", "-") if hasattr(Args, name) else name
+        require(same, f"{run_dir} holds a run with {label} {saved.get(name)}, not {value}")
+    return saved
+
+
+class Run:
+    """The run folder: settings, metrics and checkpoints. Opening a used folder continues its run."""
+
+    def __init__(self, args: Args, facts: dict[str, Any], total: int, agent: Any, buffer: Any, stack: ExitStack):
+        self.args, self.total, self.agent, self.buffer, self.board = args, total, agent, buffer, None
+        self.step, self.updates, self.seconds, self.recent, self.signals = 0, 0, 0.0, list[float](), list[int]()
+        self.open(json.loads(json.dumps(asdict(args) | facts, default=os.fspath)))
+        path = self.dir / "metrics.csv"  # rows after the checkpoint are dropped: they are about to be logged again
+        rows = path.read_bytes().splitlines() if path.exists() else [b"step,name,value"]
+        rows = [row for row in rows if int(re.split(rb"\D", row)[0] or 0) <= self.step and not row.isdigit()]
+        self.write(path.name, b"\n".join([*rows, b""]))
+        self.metrics = stack.enter_context(path.open("a", buffering=1, newline=""))
+        if args.tensorboard:
+            from torch.utils.tensorboard import SummaryWriter
+
+            self.board = stack.enter_context(SummaryWriter(str(self.dir), purge_step=self.step + 1))
+        with suppress(ValueError):  # only the main thread may handle signals
+            for number in (signal.SIGINT, signal.SIGTERM):
+                stack.callback(signal.signal, number, signal.signal(number, self.interrupt))
+        print(f"Run folder {self.dir}, from step {self.step:,} of {total:,}", flush=True)
+        self.ticked = self.saved = self.step
+        self.origin, self.shown = time.perf_counter() - self.seconds, (self.step, self.seconds)
+
+    def open(self, settings: dict[str, Any]) -> None:
+        task = re.sub(r"[^\w-]+", "_", settings.get("env_id", "data"))[:60]
+        name = f"runs/{task}__{SCRIPT}__{self.args.seed}__{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(3).hex()}"
+        self.dir, agent = Path(self.args.run_dir or name).expanduser(), self.agent
+        trained = any((self.dir / name).exists() for name in ("checkpoint.pt", WEIGHTS, "result.json"))
+        if trained or (self.dir / "args.json").exists() or (self.dir / "metrics.csv").exists():
+            check_folder(self.dir, **settings)
+        if trained:
+            saved = load(self.dir, "checkpoint.pt")  # mapped, so the buffer is never in memory twice
+            self.step, self.updates, self.seconds = saved["step"], saved["updates"], saved["seconds"]
+            agent.load_state_dict(saved["agent"])
+            agent.optimizer.load_state_dict(agent.optimizer.state_dict() | {"state": copy.deepcopy(saved["moments"])})
+            if self.buffer and self.step < self.total:
+                self.buffer.added = self.step
+                torch._foreach_copy_(self.buffer.filled(), saved["buffer"])
+            torch.manual_seed(derive_seed(self.args.seed, self.step, 2)).set_state(saved["rng"].clone())  # GPU; CPU
+        elif source := self.args.init_from:
+            check_folder(source, hidden=self.args.hidden)
+            networks = {key: value for key, value in load(source, "checkpoint.pt")["agent"].items() if "." in key}
+            agent.load_state_dict(networks, strict=False)
+        self.dir.mkdir(parents=True, exist_ok=True)
+        versions = {module.__name__: module.__version__ for module in (torch, gym, np, tyro)}
+        settings = dict(script=SCRIPT, format=FORMAT, versions=versions) | settings
+        self.write("args.json", json.dumps(settings, indent=2).encode())
+
+    def write(self, name: str, content: Any) -> None:
+        """Replace a file so that a crash or a full disk leaves the old one whole."""
+        with (draft := self.dir / f"{name}.tmp").open("wb") as file:
+            torch.save(content, file) if name.endswith(".pt") else file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(self.dir / name)
+
+    def interrupt(self, number: int, _: object) -> None:
+        self.signals.append(number)  # tick saves and exits, once the step is whole
+        if len(self.signals) > 3:  # the way out of a step that hangs
+            raise KeyboardInterrupt
+
+    def due(self, every: int) -> bool:
+        return every > 0 and self.step // every > self.ticked // every
+
+    def log(self, prefix: str, values: dict[str, Any]) -> None:
+        for name, value in values.items():
+            value = value.mean().item() if isinstance(value, Tensor) else value
+            require(math.isfinite(value), f"{name} is NaN or infinite at step {self.step}: training diverged")
+            self.metrics.write(f"{self.step},{prefix}{name},{value:.7g}\n")
+            if self.board:
+                self.board.add_scalar(prefix + name, value, self.step)
+            if name == WATCHED:
+                self.recent = [*self.recent[-9:], value]
+
+    def tick(self, losses: dict[str, Tensor], between_episodes: bool) -> None:
+        """End a step: log, show progress, and save when it is time or a signal has come."""
+        self.seconds, live, stop = time.perf_counter() - self.origin, sys.stdout.isatty(), bool(self.signals)
+        last = stop or self.step >= self.total
+        if self.due(LOG_EVERY):
+            self.log("losses/", losses)
+            self.log("charts/", {"SPS": self.step / self.seconds})
+        if last or self.seconds > self.shown[1] + (1 if live else 10):
+            speed = (self.step - self.shown[0]) / (self.seconds - self.shown[1])
+            recent, left = f"{np.mean(self.recent):.5g}" if self.recent else "-", max(self.total - self.step, 0) / speed
+            line = f"step {self.step:,}/{self.total:,} | {WATCHED} {recent} | {speed:,.0f} steps/s | {left:,.0f} s left"
+            print(line.ljust(79 * live), end="\r" if live and not last else "\n", flush=True)
+            self.shown = self.step, self.seconds
+        if last or self.step - self.saved >= self.args.checkpoint_every * (1 if between_episodes else 2):
+            self.save()
+        if stop or (last and self.signals):
+            print(f"Saved. To go on, repeat the command with --run-dir {shlex.quote(str(self.dir))}")
+            raise SystemExit(128 + self.signals[0])
+        self.ticked = self.step
+
+    def save(self) -> None:
+        state = dict(agent=self.agent.state_dict(), moments=self.agent.optimizer.state_dict()["state"])
+        require(all(x.isfinite().all() for x in state["agent"].values()), "a weight is NaN or inf: training diverged")
+        state |= dict(step=self.step, updates=self.updates, seconds=self.seconds, rng=torch.get_rng_state())
+        os.fsync(self.metrics.fileno())
+        self.write("checkpoint.pt", state | {"buffer": self.buffer and self.buffer.filled()})
+        self.write(WEIGHTS, copy.deepcopy(self.agent.actor).cpu().state_dict())
+        self.saved = self.step
+
+    def finish(self, scores: dict[str, Any]) -> dict[str, Any]:
+        result = {"steps": self.step, "updates": self.updates, **scores, "train_seconds": self.seconds}
+        self.write(WEIGHTS, copy.deepcopy(self.agent.actor).cpu().state_dict())  # a kill may have cut save short
+        self.write("result.json", json.dumps(result, indent=2).encode())
+        print(" | ".join(f"{name} {round(value, 3)}" for name, value in result.items()))
+        return result
+
+
+def main() -> None:
+    try:
+        train(tyro.cli(Args))
+    except RunError as error:
+        sys.exit("error: " + " ".join(str(error).split()))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,515 @@
+# /// script
+# requires-python = ">=3.11"
+# dependencies = ["torch>=2.11", "gymnasium>=1.1", "tyro>=1.0", "numpy>=2.0"]
+# ///
+"""Soft Actor-Critic with a value network (Haarnoja, Zhou, Abbeel and Levine 2018, arXiv:1801.01290).
+
+soft_q.py needs many action samples for each soft value, and particles to train its sampler. Here the policy
+is a tanh-Gaussian whose density is known, so one sample does both jobs, and a network V learns the soft
+value. The smaller of two critics curbs overestimation. A reward scale c stands for 1/α. With ã ~ π(·|s),
+V̄ a target copy of V, and d = 1 on termination:
+
+    value    ½ (V(s) − (min_i Q_i(s, ã) − log π(ã|s)))²
+    critics  ½ (Q_i(s, a) − (c r + γ (1 − d) V̄(s')))²
+    actor    log π(ã|s) − min_i Q_i(s, ã)
+
+Departures from the paper: all losses are taken at the same weights and stepped together, and the first steps
+take random actions.
+
+Try it: python sac_v1.py --env-id Pendulum-v1
+"""
+
+import copy
+import json
+import math
+import os
+import random
+import re
+import shlex
+import signal
+import sys
+import time
+from collections.abc import Callable
+from contextlib import ExitStack, closing, suppress
+from dataclasses import asdict, dataclass
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+import torch
+import torch.nn.functional as F
+import tyro
+from torch import Tensor, nn
+
+
+@dataclass
+class Config:
+    gamma: float = 0.99  # discount γ
+    tau: float = 0.005  # how far the target moves towards V in each update
+    reward_scale: float = 5.0  # c: the larger, the less entropy counts; the paper uses 20 for Humanoid
+    policy_lr: float = 3e-4  # learning rate of the actor
+    q_lr: float = 3e-4  # learning rate of the critics and of V
+    hidden: int = 256  # width of the two hidden layers
+
+
+def mlp(n_in: int, hidden: int, n_out: int, layer: Callable[..., nn.Module] = nn.Linear) -> nn.Sequential:
+    relu = nn.ReLU(inplace=True)
+    return nn.Sequential(layer(n_in, hidden), relu, layer(hidden, hidden), relu, layer(hidden, n_out))
+
+
+class Actor(nn.Module):
+    """The policy π(a|s): a Gaussian, squashed into [-1, 1] by tanh."""
+
+    def __init__(self, obs_size: int, action_size: int, config: Config) -> None:
+        super().__init__()
+        self.net = mlp(obs_size, config.hidden, 2 * action_size)
+
+    def forward(self, obs: Tensor) -> tuple[Tensor, Tensor]:
+        """Sample an action, and return it with log π(action|obs)."""
+        mean, log_std = self.net(obs).chunk(2, dim=-1)
+        log_std = log_std.clamp(-20, 2)
+        noise = torch.randn_like(mean)
+        u = mean + log_std.exp() * noise  # reparameterised: gradients flow through the sample
+        log_gaussian = -0.5 * noise.square() - log_std - 0.5 * math.log(2 * math.pi)
+        log_slope = 2 * (math.log(2) - u - F.softplus(-2 * u))  # log(1 − tanh² u), exact for large u too
+        return u.tanh(), (log_gaussian - log_slope).sum(-1)
+
+    def exploit(self, obs: Tensor) -> Tensor:
+        return self.net(obs).chunk(2, dim=-1)[0].tanh()
+
+
+class TwinLinear(nn.Module):
+    """Two independent linear layers, run as one batched product."""
+
+    def __init__(self, n_in: int, n_out: int) -> None:
+        super().__init__()
+        bound = n_in**-0.5  # as in nn.Linear
+        self.weight = nn.Parameter(torch.empty(2, n_in, n_out).uniform_(-bound, bound))
+        self.bias = nn.Parameter(torch.empty(2, 1, n_out).uniform_(-bound, bound))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return torch.baddbmm(self.bias, x, self.weight)
+
+
+class Critics(nn.Module):
+    """Q₁(s, a) and Q₂(s, a), with shape (2, batch)."""
+
+    def __init__(self, obs_size: int, action_size: int, config: Config) -> None:
+        super().__init__()
+        self.net = mlp(obs_size + action_size, config.hidden, 1, TwinLinear)
+
+    def forward(self, obs: Tensor, action: Tensor) -> Tensor:
+        return self.net(torch.cat([obs, action], dim=-1).expand(2, -1, -1)).squeeze(-1)
+
+
+class Agent(nn.Module):
+    def __init__(self, obs_size: int, action_size: int, config: Config) -> None:
+        super().__init__()
+        self.config = config
+        self.actor = Actor(obs_size, action_size, config)
+        self.critics = Critics(obs_size, action_size, config)
+        self.value = mlp(obs_size, config.hidden, 1)
+        self.target = copy.deepcopy(self.value).requires_grad_(False)
+        self.phi, self.theta = list(self.actor.parameters()), list(self.critics.parameters())  # the paper's φ and θ
+        self.psi, self.psi_bar = list(self.value.parameters()), list(self.target.parameters())
+        groups = [{"params": self.phi, "lr": config.policy_lr}, {"params": self.theta + self.psi}]
+        self.optimizer = torch.optim.Adam(groups, config.q_lr, fused=True)
+
+    @torch.no_grad()
+    def act(self, obs: Tensor) -> Tensor:
+        return self.actor(obs)[0]
+
+    def gradients(self, s: Tensor, a: Tensor, r: Tensor, next_s: Tensor, d: Tensor) -> dict[str, Tensor]:
+        """Give each network the gradient of its own loss on a batch. Return what is worth logging."""
+        with torch.no_grad():
+            y = self.config.reward_scale * r + self.config.gamma * (1 - d) * self.target(next_s).squeeze(-1)
+        q = self.critics(s, a)
+        q_loss = 0.5 * (q - y).square().mean(1)
+        q_loss.sum().backward(inputs=self.theta)
+
+        new_a, log_pi = self.actor(s)
+        soft_value = self.critics(s, new_a).amin(0) - log_pi
+        actor_loss = -soft_value.mean()
+        actor_loss.backward(inputs=self.phi)
+
+        value_loss = 0.5 * (self.value(s).squeeze(-1) - soft_value.detach()).square().mean()
+        value_loss.backward(inputs=self.psi)
+
+        logs = dict(qf1_values=q[0], qf2_values=q[1], qf1_loss=q_loss[0], qf2_loss=q_loss[1], qf_loss=q_loss)
+        logs |= dict(actor_loss=actor_loss, entropy=-log_pi, value_loss=value_loss)
+        return {name: value.detach() for name, value in logs.items()}
+
+    def update(self, *batch: Tensor) -> dict[str, Tensor]:
+        self.optimizer.zero_grad()
+        logs = self.gradients(*batch)
+        self.optimizer.step()
+        with torch.no_grad():
+            torch._foreach_lerp_(self.psi_bar, self.psi, self.config.tau)  # ψ̄ ← (1 − τ) ψ̄ + τ ψ
+        return logs
+
+
+# ======================== The algorithm ends here. Below: running it on a task. ========================
+
+
+@dataclass
+class Args(Config):
+    """Train SAC, then evaluate it. To continue or extend a run, repeat its command with its --run-dir."""
+
+    env_id: str = "Pendulum-v1"  # a Gymnasium id, or module:EnvId with the module in the current folder
+    env_kwargs: str = "{}"  # a JSON object of arguments for the environment
+    seed: int = 1  # seeds the weights, the noise and the episodes
+    total_timesteps: int = 15_000  # environment steps; the default suits Pendulum, MuJoCo needs 1_000_000
+    learning_starts: int = 1_000  # steps of random actions before the first update
+    updates_per_step: int = 1  # gradient updates per environment step
+    batch_size: int = 256  # transitions per update
+    buffer_size: int = 1_000_000  # how many of the latest transitions are kept
+    init_from: Path | None = None  # start from the networks of this run folder
+    run_dir: Path | None = None  # where the run goes; by default a new folder under runs/
+    checkpoint_every: int = 20_000  # steps between checkpoints
+    eval_every: int = 0  # steps between evaluations; 0 evaluates only at the end
+    eval_episodes: int = 10  # episodes per evaluation
+    eval_max_steps: int = 10_000  # cap on an evaluation episode, where Gymnasium knows of no time limit
+    device: str = "auto"  # auto, cpu, cuda, cuda:1
+    threads: int = 0  # CPU threads; 0 chooses by the size of the networks
+    compile: bool = False  # faster updates after a warm-up; needs a C++ compiler
+    capture_video: bool = False  # record the first episode of each evaluation; needs moviepy
+    tensorboard: bool = False  # also log for TensorBoard; needs tensorboard
+
+
+SCRIPT, FORMAT, WEIGHTS, WATCHED, LOG_EVERY = "sac_v1", 1, "policy.pt", "episodic_return", 100
+MAY_BE_ZERO = "gamma|learning_starts|seed|eval_every|threads"
+MAY_CHANGE = "total_timesteps|run_dir|checkpoint_every|eval_.*|device|threads|compile|capture_video|tensorboard"
+
+
+def train(args: Args, make_env: Callable[..., gym.Env] | None = None) -> dict[str, float]:
+    """Train until done, then evaluate. `make_env`, if given, takes the place of gym.make(args.env_id)."""
+    with ExitStack() as stack:
+        device = set_up(args, args.batch_size, stack)
+        edge = Edge(stack.enter_context(closing(open_env(args, make_env))), args)
+        agent = Agent(edge.obs_size, edge.action_size, args).to(device)
+        agent.gradients = accelerate(agent.gradients, args)  # type: ignore[method-assign]
+        buffer = Buffer(args, device, torch.zeros(edge.obs_size), edge.random_action())
+        facts = edge.spaces | dict(env_kwargs=json.loads(args.env_kwargs), make_env=bool(make_env))
+        run = Run(args, facts, args.total_timesteps, agent, buffer, stack)
+        over, logs = True, {}
+        while run.step < args.total_timesteps:
+            if over:
+                obs = edge.reset(run.step)
+            learning = run.step >= args.learning_starts
+            action = agent.act(obs.to(device)).cpu() if learning else edge.random_action()
+            next_obs, reward, terminated, over = edge.step(action)
+            buffer.add(obs, action, reward, next_obs, terminated)  # a time limit is not a termination
+            obs, run.step = next_obs, run.step + 1
+            for _ in range(args.updates_per_step if learning else 0):
+                logs, run.updates = agent.update(*buffer.sample(args.batch_size)), run.updates + 1
+            if over:
+                run.log("charts/", edge.episode)
+            if run.due(args.eval_every):
+                run.log("eval/", evaluate(run, make_env))
+            run.tick(logs, between_episodes=over)
+    return run.finish(evaluate(run, make_env))
+
+
+def load_policy(run_dir: str | Path, env: gym.Env) -> Callable[[Any], Any]:
+    """Return a trained policy: a function from one observation of `env` to one action that `env` accepts."""
+    args = Args(hidden=check_folder(run_dir)["hidden"])
+    edge = Edge(env, args)
+    check_folder(run_dir, **edge.spaces)
+    actor = Actor(edge.obs_size, edge.action_size, args).requires_grad_(False)
+    actor.load_state_dict(load(run_dir, WEIGHTS))
+    return lambda obs: edge.translate(actor.exploit(edge.observe(obs)))
+
+
+class Buffer:
+    """The latest transitions (s, a, r, s', d), one tensor for each part, on the training device."""
+
+    def __init__(self, args: Args, device: torch.device, obs: Tensor, action: Tensor) -> None:
+        self.capacity, self.added = min(args.buffer_size, args.total_timesteps), 0
+        examples = obs, action, torch.tensor(0.0), obs, torch.tensor(0.0)
+        self.parts = [torch.empty(self.capacity, *x.shape, dtype=x.dtype, device=device) for x in examples]
+
+    def add(self, *transition: Tensor | float) -> None:
+        for part, value in zip(self.parts, transition, strict=True):
+            part[self.added % self.capacity] = value
+        self.added += 1
+
+    def sample(self, size: int) -> list[Tensor]:
+        rows = torch.randint(min(self.added, self.capacity), (size,), device=self.parts[0].device)
+        return [part.index_select(0, rows) for part in self.parts]
+
+    def filled(self) -> list[Tensor]:  # views through DLPack: torch.save would write all that lies behind a slice
+        return [torch.from_dlpack(part[: self.added]) for part in self.parts]
+
+
+class Edge:
+    """The environment as the agent sees it: flat float32 observations, and actions in [-1, 1]."""
+
+    def __init__(self, env: Any, args: Args) -> None:
+        self.env, self.seed, self.obs_size = env, args.seed, flat_size(env.observation_space)
+        self.low, self.high = bounds = action_bounds(env.action_space)
+        self.action_size, self.spaces = len(self.low), dict(obs_size=self.obs_size, action_bounds=bounds.tolist())
+
+    def observe(self, obs: Any) -> Tensor:
+        flat = np.array(gym.spaces.flatten(self.env.observation_space, obs), np.float32)  # a copy: obs may be reused
+        require(flat.size == self.obs_size, f"an observation has {flat.size} numbers, its space {self.obs_size}")
+        require(np.isfinite(flat).all(), "the environment gave an observation with NaN or infinity")
+        return torch.from_numpy(flat)
+
+    def translate(self, action: Tensor) -> Any:
+        space, scaled = self.env.action_space, self.low + (action.double().numpy() + 1) / 2 * (self.high - self.low)
+        require(math.isfinite(scaled.sum()), "the policy gave a NaN action: training diverged")
+        return scaled.clip(self.low, self.high).astype(space.dtype).reshape(space.shape)
+
+    def random_action(self) -> Tensor:
+        return torch.empty(self.action_size).uniform_(-1, 1)
+
+    def reset(self, *key: int) -> Tensor:
+        """Start an episode, seeded by the run's seed and the key, so that no environment state needs saving."""
+        self.episode = {"episodic_return": 0.0, "episodic_length": 0}
+        return self.observe(self.env.reset(seed=derive_seed(self.seed, *key))[0])
+
+    def step(self, action: Tensor) -> tuple[Tensor, float, bool, bool]:
+        """Return the next observation, the reward, whether the episode terminated, and whether it is over."""
+        obs, reward, terminated, truncated, _ = self.env.step(self.translate(action))
+        require(math.isfinite(reward := np.asarray(reward).item()), "the environment gave a reward of NaN or infinity")
+        self.episode["episodic_return"] += reward
+        self.episode["episodic_length"] += 1
+        return self.observe(obs), reward, bool(terminated), bool(terminated or truncated)
+
+
+def flat_size(space: Any) -> int:
+    if isinstance(space, gym.spaces.Dict | gym.spaces.Tuple):
+        return sum(map(flat_size, space.values() if isinstance(space, gym.spaces.Dict) else space))
+    image = space.dtype == np.uint8 and sum(side >= 32 for side in space.shape) >= 2
+    require(not image, "only ddpg.py learns from images, and only where one image is the whole observation")
+    require(space.is_np_flattenable, f"observations need a fixed size, unlike {space}")
+    return gym.spaces.flatdim(space)
+
+
+def action_bounds(space: Any) -> np.ndarray:
+    others = "ac.py and soft_q.py can" if isinstance(space, gym.spaces.Discrete) else "no script can"
+    require(isinstance(space, gym.spaces.Box) and space.low.dtype.kind == "f", f"cannot act in {space}; {others}")
+    bounds = np.array([space.low, space.high], float).reshape(2, -1)
+    require(abs(bounds).max() < 1e30, f"action bounds are infinite or huge; give real limits to {space}")
+    return bounds
+
+
+def open_env(args: Args, make_env: Callable[..., gym.Env] | None) -> gym.Env:
+    if ":" in args.env_id:
+        sys.path.insert(0, os.getcwd())
+    try:
+        kwargs, video = json.loads(args.env_kwargs), {"render_mode": "rgb_array"} if args.capture_video else {}
+        require(isinstance(kwargs, dict), '--env-kwargs must be a JSON object, such as {"g": 9.81}')
+        env = make_env(**kwargs) if make_env else gym.make(args.env_id, **kwargs | video)
+        if video:  # find out now, not after training
+            env.reset(seed=0)
+            require(env.render_mode and np.ndim(env.render()) == 3, "--capture-video needs render_mode rgb_array")
+        return env
+    except (json.JSONDecodeError, gym.error.Error, ModuleNotFoundError) as error:
+        raise RunError(f"cannot make {args.env_id} with --env-kwargs {args.env_kwargs}: {error!r}") from error
+
+
+def evaluate(run: "Run", make_env: Callable[..., gym.Env] | None) -> dict[str, float]:
+    """Score the policy without exploration, on an environment and seeds of its own."""
+    actor, env, returns = copy.deepcopy(run.agent.actor).cpu(), open_env(run.args, make_env), []
+    cap = (env.spec and env.spec.max_episode_steps) or run.args.eval_max_steps
+    if run.args.capture_video:
+        env = gym.wrappers.RecordVideo(env, str(run.dir / f"videos/step-{run.step}"), lambda episode: episode == 0)
+    with closing(env), torch.no_grad():
+        for episode in range(run.args.eval_episodes):
+            edge = Edge(env, run.args)
+            obs, over = edge.reset(episode, 1), False
+            while not over and edge.episode["episodic_length"] < cap:
+                obs, _, _, over = edge.step(actor.exploit(obs))
+            returns.append(edge.episode["episodic_return"])
+            print(end="" if over else f"An evaluation episode was stopped at the cap, --eval-max-steps {cap}.\n")
+    return {"eval_return_mean": float(np.mean(returns)), "eval_return_std": float(np.std(returns))}
+
+
+class RunError(ValueError):
+    """A problem that the user can fix. The command line shows it as one line."""
+
+
+def require(condition: Any, message: str) -> None:
+    if not condition:
+        raise RunError(message)
+
+
+def derive_seed(*key: int) -> int:
+    return int(np.random.SeedSequence(key).generate_state(1)[0] >> 1)
+
+
+def set_up(args: Args, batch_size: int, stack: ExitStack) -> torch.device:
+    """Check the settings, seed the generators, and tune PyTorch until the stack closes."""
+    for name, value in asdict(args).items():
+        flag, extra = "--" + name.replace("_", "-"), dict(tensorboard="tensorboard", capture_video="moviepy").get(name)
+        require(not (value and extra) or find_spec(str(extra)), f"{flag} needs an extra: pip install {extra}")
+        if isinstance(value, int | float) and not isinstance(value, bool):
+            zero, top = re.fullmatch(MAY_BE_ZERO, name), 1 if re.fullmatch("gamma|tau|ou_theta|end_e", name) else 1e18
+            require(0 <= value <= top and (value or zero), f"{flag} {value} is not in {'[' if zero else '('}0, {top}]")
+    gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
+    devices = ["cuda", *gpus, "cpu"] if torch.cuda.is_available() else ["cpu"]
+    require(args.device in ["auto", *devices], f"--device {args.device} is not available; there is {devices}")
+    for seed_with in (random.seed, np.random.seed, torch.manual_seed):
+        seed_with(derive_seed(args.seed))
+
+    matmul, cpu = torch.backends.mkldnn.matmul, torch.cpu.get_capabilities()  # type: ignore[attr-defined]
+    stack.callback(torch.set_num_threads, torch.get_num_threads())
+    stack.callback(setattr, matmul, "fp32_precision", matmul.fp32_precision)
+    stack.callback(torch.set_flush_denormal, False)
+    large = batch_size * args.hidden**2 > 128**3  # smaller products gain nothing from threads or oneDNN
+    torch.set_num_threads(args.threads or (min(torch.get_num_threads(), 4) if large else 1))
+    if large and cpu.get("avx512_bf16") and not cpu.get("amx_bf16"):
+        matmul.fp32_precision = "bf16"  # without AMX, products stay float32 but go to oneDNN: twice as fast on AMD
+    torch.set_flush_denormal(True)
+    torch.empty(30 << 20, dtype=torch.uint8)  # once it has freed this, glibc keeps memory instead of remapping it
+    return torch.device(devices[0] if args.device == "auto" else args.device)
+
+
+def accelerate(fn: Callable[..., Any], args: Args) -> Callable[..., Any]:
+    """With --compile, the losses and their backward passes become one graph."""
+    if not args.compile:
+        return fn
+    torch.compiler.reset()  # or earlier runs in this process would use up the limit on recompiling
+    torch._dynamo.config.trace_autograd_ops = True
+    return torch.compile(fn, fullgraph=True, dynamic=False)
+
+
+def load(run_dir: str | Path, name: str) -> dict[str, Any]:
+    require((path := Path(run_dir, name).expanduser()).exists(), f"{path} is missing")
+    return torch.load(path, map_location="cpu", weights_only=True, mmap=name == "checkpoint.pt")
+
+
+def check_folder(run_dir: str | Path, /, **settings: Any) -> dict[str, Any]:
+    """Return the folder's settings, unless one that shapes learning differs from those given."""
+    require((path := Path(run_dir, "args.json").expanduser()).exists(), f"{path} is missing: not a run folder")
+    saved = json.loads(path.read_bytes())
+    for name, value in (dict(script=SCRIPT, format=FORMAT) | settings).items():
+        same = saved.get(name) == value or re.fullmatch(MAY_CHANGE, name)
+        label = "--" + name.replace("_", "-") if hasattr(Args, name) else name
+        require(same, f"{run_dir} holds a run with {label} {saved.get(name)}, not {value}")
+    return saved
+
+
+class Run:
+    """The run folder: settings, metrics and checkpoints. Opening a used folder continues its run."""
+
+    def __init__(self, args: Args, facts: dict[str, Any], total: int, agent: Any, buffer: Any, stack: ExitStack):
+        self.args, self.total, self.agent, self.buffer, self.board = args, total, agent, buffer, None
+        self.step, self.updates, self.seconds, self.recent, self.signals = 0, 0, 0.0, list[float](), list[int]()
+        self.open(json.loads(json.dumps(asdict(args) | facts, default=os.fspath)))
+        path = self.dir / "metrics.csv"  # rows after the checkpoint are dropped: they are about to be logged again
+        rows = path.read_bytes().splitlines() if path.exists() else [b"step,name,value"]
+        rows = [row for row in rows if int(re.split(rb"\D", row)[0] or 0) <= self.step and not row.isdigit()]
+        self.write(path.name, b"\n".join([*rows, b""]))
+        self.metrics = stack.enter_context(path.open("a", buffering=1, newline=""))
+        if args.tensorboard:
+            from torch.utils.tensorboard import SummaryWriter
+
+            self.board = stack.enter_context(SummaryWriter(str(self.dir), purge_step=self.step + 1))
+        with suppress(ValueError):  # only the main thread may handle signals
+            for number in (signal.SIGINT, signal.SIGTERM):
+                stack.callback(signal.signal, number, signal.signal(number, self.interrupt))
+        print(f"Run folder {self.dir}, from step {self.step:,} of {total:,}", flush=True)
+        self.ticked = self.saved = self.step
+        self.origin, self.shown = time.perf_counter() - self.seconds, (self.step, self.seconds)
+
+    def open(self, settings: dict[str, Any]) -> None:
+        task = re.sub(r"[^\w-]+", "_", settings.get("env_id", "data"))[:60]
+        name = f"runs/{task}__{SCRIPT}__{self.args.seed}__{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(3).hex()}"
+        self.dir, agent = Path(self.args.run_dir or name).expanduser(), self.agent
+        trained = any((self.dir / name).exists() for name in ("checkpoint.pt", WEIGHTS, "result.json"))
+        if trained or (self.dir / "args.json").exists() or (self.dir / "metrics.csv").exists():
+            check_folder(self.dir, **settings)
+        if trained:
+            saved = load(self.dir, "checkpoint.pt")  # mapped, so the buffer is never in memory twice
+            self.step, self.updates, self.seconds = saved["step"], saved["updates"], saved["seconds"]
+            agent.load_state_dict(saved["agent"])
+            agent.optimizer.load_state_dict(agent.optimizer.state_dict() | {"state": copy.deepcopy(saved["moments"])})
+            if self.buffer and self.step < self.total:
+                self.buffer.added = self.step
+                torch._foreach_copy_(self.buffer.filled(), saved["buffer"])
+            torch.manual_seed(derive_seed(self.args.seed, self.step, 2)).set_state(saved["rng"].clone())  # GPU; CPU
+        elif source := self.args.init_from:
+            check_folder(source, hidden=self.args.hidden)
+            networks = {key: value for key, value in load(source, "checkpoint.pt")["agent"].items() if "." in key}
+            agent.load_state_dict(networks, strict=False)
+        self.dir.mkdir(parents=True, exist_ok=True)
+        versions = {module.__name__: module.__version__ for module in (torch, gym, np, tyro)}
+        settings = dict(script=SCRIPT, format=FORMAT, versions=versions) | settings
+        self.write("args.json", json.dumps(settings, indent=2).encode())
+
+    def write(self, name: str, content: Any) -> None:
+        """Replace a file so that a crash or a full disk leaves the old one whole."""
+        with (draft := self.dir / f"{name}.tmp").open("wb") as file:
+            torch.save(content, file) if name.endswith(".pt") else file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(self.dir / name)
+
+    def interrupt(self, number: int, _: object) -> None:
+        self.signals.append(number)  # tick saves and exits, once the step is whole
+        if len(self.signals) > 3:  # the way out of a step that hangs
+            raise KeyboardInterrupt
+
+    def due(self, every: int) -> bool:
+        return every > 0 and self.step // every > self.ticked // every
+
+    def log(self, prefix: str, values: dict[str, Any]) -> None:
+        for name, value in values.items():
+            value = value.mean().item() if isinstance(value, Tensor) else value
+            require(math.isfinite(value), f"{name} is NaN or infinite at step {self.step}: training diverged")
+            self.metrics.write(f"{self.step},{prefix}{name},{value:.7g}\n")
+            if self.board:
+                self.board.add_scalar(prefix + name, value, self.step)
+            if name == WATCHED:
+                self.recent = [*self.recent[-9:], value]
+
+    def tick(self, losses: dict[str, Tensor], between_episodes: bool) -> None:
+        """End a step: log, show progress, and save when it is time or a signal has come."""
+        self.seconds, live, stop = time.perf_counter() - self.origin, sys.stdout.isatty(), bool(self.signals)
+        last = stop or self.step >= self.total
+        if self.due(LOG_EVERY):
+            self.log("losses/", losses)
+            self.log("charts/", {"SPS": self.step / self.seconds})
+        if last or self.seconds > self.shown[1] + (1 if live else 10):
+            speed = (self.step - self.shown[0]) / (self.seconds - self.shown[1])
+            recent, left = f"{np.mean(self.recent):.5g}" if self.recent else "-", max(self.total - self.step, 0) / speed
+            line = f"step {self.step:,}/{self.total:,} | {WATCHED} {recent} | {speed:,.0f} steps/s | {left:,.0f} s left"
+            print(line.ljust(79 * live), end="\r" if live and not last else "\n", flush=True)
+            self.shown = self.step, self.seconds
+        if last or self.step - self.saved >= self.args.checkpoint_every * (1 if between_episodes else 2):
+            self.save()
+        if stop or (last and self.signals):
+            print(f"Saved. To go on, repeat the command with --run-dir {shlex.quote(str(self.dir))}")
+            raise SystemExit(128 + self.signals[0])
+        self.ticked = self.step
+
+    def save(self) -> None:
+        state = dict(agent=self.agent.state_dict(), moments=self.agent.optimizer.state_dict()["state"])
+        require(all(x.isfinite().all() for x in state["agent"].values()), "a weight is NaN or inf: training diverged")
+        state |= dict(step=self.step, updates=self.updates, seconds=self.seconds, rng=torch.get_rng_state())
+        os.fsync(self.metrics.fileno())
+        self.write("checkpoint.pt", state | {"buffer": self.buffer and self.buffer.filled()})
+        self.write(WEIGHTS, copy.deepcopy(self.agent.actor).cpu().state_dict())
+        self.saved = self.step
+
+    def finish(self, scores: dict[str, Any]) -> dict[str, Any]:
+        result = {"steps": self.step, "updates": self.updates, **scores, "train_seconds": self.seconds}
+        self.write(WEIGHTS, copy.deepcopy(self.agent.actor).cpu().state_dict())  # a kill may have cut save short
+        self.write("result.json", json.dumps(result, indent=2).encode())
+        print(" | ".join(f"{name} {round(value, 3)}" for name, value in result.items()))
+        return result
+
+
+def main() -> None:
+    try:
+        train(tyro.cli(Args))
+    except RunError as error:
+        sys.exit("error: " + " ".join(str(error).split()))
+
+
+if __name__ == "__main__":
+    main()

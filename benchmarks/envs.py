@@ -1,0 +1,49 @@
+"""Two environments of our own. They also show how to bring yours: register it, and name its module.
+
+python algos/soft_q.py --env-id benchmarks.envs:MultiGoal-v0
+"""
+
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+
+
+class MultiGoal(gym.Env):
+    """A point in the plane and four equally good goals (Haarnoja et al. 2017, section 5.1)."""
+
+    goals = np.array([[5.0, 0.0], [-5.0, 0.0], [0.0, 5.0], [0.0, -5.0]])
+    observation_space = gym.spaces.Box(-7, 7, (2,))
+    action_space = gym.spaces.Box(-1, 1, (2,))
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[np.ndarray, dict]:
+        super().reset(seed=seed)  # seeds self.np_random
+        self.position = self.np_random.normal(0, 0.1, 2)
+        return self.position.astype(np.float32), {}
+
+    def step(self, action: np.ndarray) -> tuple[np.ndarray, float, bool, bool, dict]:
+        self.position = (self.position + action).clip(-7, 7)
+        distances = np.linalg.norm(self.goals - self.position, axis=1)
+        arrived = bool(distances.min() < 1)
+        reward = -30 * np.square(action).sum() - distances.min() ** 2 + 10 * arrived
+        info = {"goal": int(distances.argmin())} if arrived else {}
+        return self.position.astype(np.float32), float(reward), arrived, False, info
+
+
+class PixelPendulum(gym.ObservationWrapper):
+    """Pendulum-v1, seen only as a grey picture of its rod. One picture does not show the speed."""
+
+    def __init__(self, size: int = 32) -> None:
+        super().__init__(gym.make("Pendulum-v1").unwrapped)
+        self.observation_space = gym.spaces.Box(0, 255, (size, size, 1), np.uint8)
+        self.up, self.left = np.meshgrid(*[np.linspace(1.2, -1.2, size)] * 2, indexing="ij")
+
+    def observation(self, observation: np.ndarray) -> np.ndarray:
+        cos, sin, _ = observation
+        along = (self.up * cos + self.left * sin).clip(0, 1)
+        distance = np.hypot(self.up - along * cos, self.left - along * sin)  # from each pixel to the rod
+        return (255 * (2 - distance / 0.1).clip(0, 1)).astype(np.uint8)[..., None]
+
+
+gym.register("MultiGoal-v0", MultiGoal, max_episode_steps=30)
+gym.register("PixelPendulum-v0", lambda **kwargs: PixelPendulum(**kwargs), max_episode_steps=200)
