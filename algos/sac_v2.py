@@ -183,7 +183,7 @@ class Args(Config):
     tensorboard: bool = False  # also log for TensorBoard; needs tensorboard
 
 
-SCRIPT, FORMAT, WEIGHTS, WATCHED, LOG_EVERY = "sac_v2", 1, "policy.pt", "episodic_return", 100
+SCRIPT, FORMAT, WEIGHTS, EXPORTED, WATCHED, LOG_EVERY = "sac_v2", 1, "policy.pt", "actor", "episodic_return", 100
 MAY_BE_ZERO = "gamma|learning_starts|seed|eval_every|threads"
 MAY_CHANGE = "total_timesteps|run_dir|checkpoint_every|eval_.*|device|threads|compile|capture_video|tensorboard"
 
@@ -442,7 +442,7 @@ class Run:
             networks = {key: value for key, value in load(source, "checkpoint.pt")["agent"].items() if "." in key}
             agent.load_state_dict(networks, strict=False)
         self.dir.mkdir(parents=True, exist_ok=True)
-        versions = {module.__name__: module.__version__ for module in (torch, gym, np, tyro)}
+        versions = {x: sys.modules[x].__version__ for x in ("torch", "gymnasium", "numpy", "tyro") if x in sys.modules}
         settings = dict(script=SCRIPT, format=FORMAT, versions=versions) | settings
         self.write("args.json", json.dumps(settings, indent=2).encode())
 
@@ -498,14 +498,17 @@ class Run:
         state |= dict(step=self.step, updates=self.updates, seconds=self.seconds, rng=torch.get_rng_state())
         os.fsync(self.metrics.fileno())
         self.write("checkpoint.pt", state | {"buffer": self.buffer and self.buffer.filled()})
-        self.write(WEIGHTS, copy.deepcopy(self.agent.actor).cpu().state_dict())
+        self.export()
         self.saved = self.step
+
+    def export(self) -> None:
+        self.write(WEIGHTS, {name: x.cpu() for name, x in getattr(self.agent, EXPORTED).state_dict().items()})
 
     def finish(self, scores: dict[str, Any]) -> dict[str, Any]:
         result = {"steps": self.step, "updates": self.updates, **scores, "train_seconds": self.seconds}
-        self.write(WEIGHTS, copy.deepcopy(self.agent.actor).cpu().state_dict())  # a kill may have cut save short
+        self.export()  # again, as a kill may have come between the last checkpoint and its export
         self.write("result.json", json.dumps(result, indent=2).encode())
-        print(" | ".join(f"{name} {round(value, 3)}" for name, value in result.items()))
+        print(" | ".join(f"{name} {round(x, 3)}" for name, x in result.items() if not isinstance(x, dict)))
         return result
 
 
