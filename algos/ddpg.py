@@ -73,6 +73,9 @@ class Encoder(nn.Module):
         convolutions = [layer for n in (channels, 32, 32) for layer in (nn.Conv2d(n, 32, 4, 2, 1), nn.ReLU())]
         head = nn.Linear(32 * (height // 8) * (width // 8), self.features)
         self.net = nn.Sequential(*convolutions, nn.Flatten(-3), head, nn.LayerNorm(self.features), nn.Tanh())
+        for layer in *convolutions[::2], head:  # PyTorch's default start lets the biases drown the picture
+            nn.init.orthogonal_(layer.get_parameter("weight"), math.sqrt(2))
+            nn.init.zeros_(layer.get_parameter("bias"))
 
     def forward(self, pixels: Tensor) -> Tensor:
         return self.net(pixels / 255)
@@ -213,7 +216,7 @@ def train(args: Args, make_env: Callable[..., gym.Env] | None = None) -> dict[st
             if run.due(args.eval_every):
                 run.log("eval/", evaluate(run, make_env))
             run.tick(logs, between_episodes=over)
-    return run.finish(evaluate(run, make_env))
+        return run.finish(evaluate(run, make_env))
 
 
 def load_policy(run_dir: str | Path, env: gym.Env) -> Callable[..., Any]:
@@ -445,11 +448,11 @@ class Run:
             from torch.utils.tensorboard import SummaryWriter
 
             self.board = stack.enter_context(SummaryWriter(str(self.dir), purge_step=self.step + 1))
+        self.ticked = self.saved = self.step
         with suppress(ValueError):  # only the main thread may handle signals
             for number in (signal.SIGINT, signal.SIGTERM):
                 stack.callback(signal.signal, number, signal.signal(number, self.interrupt))
         print(f"Run folder {self.dir}, from step {self.step:,} of {total:,}", flush=True)
-        self.ticked = self.saved = self.step
         self.origin, self.shown = time.perf_counter() - self.seconds, (self.step, self.seconds)
 
     def open(self, settings: dict[str, Any]) -> None:
@@ -487,8 +490,8 @@ class Run:
 
     def interrupt(self, number: int, _: object) -> None:
         self.signals.append(number)  # tick saves and exits, once the step is whole
-        if len(self.signals) > 3:  # the way out of a step that hangs
-            raise KeyboardInterrupt
+        if self.saved >= self.total or len(self.signals) > 3:  # nothing is left to save, or the step hangs
+            raise SystemExit(128 + number)
 
     def due(self, every: int) -> bool:
         return every > 0 and self.step // every > self.ticked // every

@@ -223,17 +223,17 @@ def train(args: Args) -> dict[str, Any]:
             run.step = run.updates = run.step + 1
             run.tick(logs, between_episodes=True)
 
-    scores, threshold = evaluate(list(agent.encoders.eval()), validation, test, args.ways, device)
-    agent.encoders.threshold = torch.tensor(threshold)
-    baselines = {"untrained": evaluate(list(untrained.eval()), validation, test, args.ways, device)[0]}
-    if kinds[0] == kinds[-1]:
-        raw = [lambda x, e=encoders[0]: raw_input((x - e.mean) / e.std)] * len(kinds)
-        baselines["raw"] = evaluate(raw, validation, test, args.ways, device)[0]
-    for name, values in ({"trained": scores} | baselines).items():
-        line = "{one_shot_ways}-way one-shot {one_shot_accuracy:.1%} ± {one_shot_interval:.1%} | ROC-AUC {roc_auc:.3f}"
-        line += " | precision at 1 {precision_at_1:.1%} | pair accuracy {pair_accuracy:.1%}"
-        print(f"{name:<10}", line.format(**values))
-    return run.finish(scores | {"threshold": threshold} | baselines)
+        scores, threshold = evaluate(list(agent.encoders.eval()), validation, test, args.ways, device)
+        agent.encoders.threshold = torch.tensor(threshold)
+        baselines = {"untrained": evaluate(list(untrained.eval()), validation, test, args.ways, device)[0]}
+        if kinds[0] == kinds[-1]:
+            raw = [lambda x, e=encoders[0]: raw_input((x - e.mean) / e.std)] * len(kinds)
+            baselines["raw"] = evaluate(raw, validation, test, args.ways, device)[0]
+        for name, values in ({"trained": scores} | baselines).items():
+            line = "{one_shot_ways}-way one-shot {one_shot_accuracy:.1%} ± {one_shot_interval:.1%} | ROC-AUC {roc_auc:.3f}"
+            line += " | precision at 1 {precision_at_1:.1%} | pair accuracy {pair_accuracy:.1%}"
+            print(f"{name:<10}", line.format(**values))
+        return run.finish(scores | {"threshold": threshold} | baselines)
 
 
 def load_encoder(run_dir: str | Path) -> Callable[..., np.ndarray]:
@@ -593,11 +593,11 @@ class Run:
             from torch.utils.tensorboard import SummaryWriter
 
             self.board = stack.enter_context(SummaryWriter(str(self.dir), purge_step=self.step + 1))
+        self.ticked = self.saved = self.step
         with suppress(ValueError):  # only the main thread may handle signals
             for number in (signal.SIGINT, signal.SIGTERM):
                 stack.callback(signal.signal, number, signal.signal(number, self.interrupt))
         print(f"Run folder {self.dir}, from step {self.step:,} of {total:,}", flush=True)
-        self.ticked = self.saved = self.step
         self.origin, self.shown = time.perf_counter() - self.seconds, (self.step, self.seconds)
 
     def open(self, settings: dict[str, Any]) -> None:
@@ -635,8 +635,8 @@ class Run:
 
     def interrupt(self, number: int, _: object) -> None:
         self.signals.append(number)  # tick saves and exits, once the step is whole
-        if len(self.signals) > 3:  # the way out of a step that hangs
-            raise KeyboardInterrupt
+        if self.saved >= self.total or len(self.signals) > 3:  # nothing is left to save, or the step hangs
+            raise SystemExit(128 + number)
 
     def due(self, every: int) -> bool:
         return every > 0 and self.step // every > self.ticked // every

@@ -1,0 +1,198 @@
+"""One update of each script against its equations, written out naively."""
+
+import copy
+import math
+
+import pytest
+import torch
+from helpers import each
+from torch.distributions import Categorical, Normal, TanhTransform, TransformedDistribution
+from torch.testing import assert_close
+
+from algos import ac, ddpg, sac_v1, sac_v2, siamese, soft_q
+
+B, GAMMA = 12, 0.9
+
+
+def example(script, discrete=False, obs=3, **settings):
+    """An agent whose targets differ from its networks, and a batch."""
+    torch.manual_seed(0)
+    config = script.Config(gamma=GAMMA, hidden=8, **settings)
+    agent = script.Agent([obs] if script is ddpg and obs == 3 else obs, 2, config, *[True] * discrete)
+    for weight in agent.parameters():
+        weight.data += 0.1 * torch.randn_like(weight)
+    a = torch.randint(2, (B,)) if discrete or script is ac else torch.rand(B, 2) * 2 - 1
+    s, next_s = torch.randn(2, B, 3) if obs == 3 else torch.randint(256, (2, B, *obs), dtype=torch.uint8)
+    return agent, (s, a, torch.randn(B), next_s, torch.arange(B) % 2.0)
+
+
+def check(agent, batch, equations):
+    """`equations` maps each logged loss to its value and the weights it may move. Return the agent as it was."""
+    before = copy.deepcopy(agent)
+    torch.manual_seed(1)
+    losses = equations(before, *batch)
+    for loss, weights in losses.values():
+        loss.backward(inputs=list(weights), retain_graph=True)
+    for group in agent.optimizer.param_groups:
+        group["fused"] = False  # fused Adam would hide the use of a stale graph
+    torch.manual_seed(1)
+    logs = agent.update(*batch)
+    for name, (loss, _) in losses.items():
+        assert_close(logs[name].sum(), loss.detach(), rtol=1e-4, atol=1e-5)
+    for (name, weight), old in zip(agent.named_parameters(), before.parameters(), strict=True):
+        assert_close(weight.grad, old.grad, rtol=1e-3, atol=1e-5)
+        if weight.requires_grad:
+            assert torch.equal(weight, old) == (old.grad is None), name
+    return before
+
+
+def check_target(target, old_target, network, tau):
+    for new, old, weight in zip(target.parameters(), old_target.parameters(), network.parameters(), strict=True):
+        assert_close(new, (1 - tau) * old + tau * weight)
+
+
+def policy(actor, s):
+    mean, log_std = actor.net(s).chunk(2, -1)
+    pi = TransformedDistribution(Normal(mean, log_std.clamp(-20, 2).exp()), TanhTransform(cache_size=1))
+    a = pi.rsample()
+    return a, pi.log_prob(a).sum(-1)
+
+
+def twins(critics, s, a):
+    one, two, three = critics.net[::2]
+    for i in range(2):
+        x = (torch.cat([s, a], 1) @ one.weight[i] + one.bias[i]).relu()
+        x = (x @ two.weight[i] + two.bias[i]).relu()
+        yield (x @ three.weight[i] + three.bias[i])[:, 0]
+
+
+@pytest.mark.parametrize("autotune", [True, False])
+def test_sac_v2(autotune):
+    def equations(m, s, a, r, next_s, d):
+        alpha = m.log_alpha.exp()
+        next_a, next_log_pi = policy(m.actor, next_s)
+        y = r + GAMMA * (1 - d) * (torch.min(*twins(m.targets, next_s, next_a)) - alpha * next_log_pi)
+        new_a, log_pi = policy(m.actor, s)
+        return {
+            "qf_loss": (sum(((q - y.detach()) ** 2).mean() for q in twins(m.critics, s, a)), m.critics.parameters()),
+            "actor_loss": ((alpha * log_pi - torch.min(*twins(m.critics, s, new_a))).mean(), m.actor.parameters()),
+        } | ({"alpha_loss": ((-alpha * (log_pi.detach() - 2)).mean(), [m.log_alpha])} if autotune else {})
+
+    agent, batch = example(sac_v2, alpha=0.3, autotune=autotune, tau=0.1)
+    check_target(agent.targets, check(agent, batch, equations).targets, agent.critics, 0.1)
+
+
+def test_sac_v1():
+    def equations(m, s, a, r, next_s, d):
+        y = 5 * r + GAMMA * (1 - d) * m.target(next_s)[:, 0]
+        new_a, log_pi = policy(m.actor, s)
+        least = torch.min(*twins(m.critics, s, new_a))
+        return {
+            "qf_loss": (sum(((q - y) ** 2).mean() / 2 for q in twins(m.critics, s, a)), m.critics.parameters()),
+            "value_loss": (((m.value(s)[:, 0] - (least - log_pi)) ** 2).mean() / 2, m.value.parameters()),
+            "actor_loss": ((log_pi - least).mean(), m.actor.parameters()),
+        }
+
+    agent, batch = example(sac_v1, tau=0.1)
+    check_target(agent.target, check(agent, batch, equations).target, agent.value, 0.1)
+
+
+@pytest.mark.parametrize("obs", [3, [2, 16, 16]])
+def test_ddpg(obs):
+    def equations(m, s, a, r, next_s, d):
+        z, next_z = m.actor.encoder(s), m.target_actor.encoder(next_s)
+        y = r + GAMMA * (1 - d) * m.target_critic(next_z, m.target_actor.net(next_z).tanh())
+        return {
+            "qf1_loss": (((m.critic(z, a) - y) ** 2).mean(), [*m.critic.parameters(), *m.actor.encoder.parameters()]),
+            "actor_loss": (-m.critic(z, m.actor.net(z).tanh()).mean(), m.actor.net.parameters()),
+        }
+
+    agent, batch = example(ddpg, obs=obs, tau=0.1)
+    before = check(agent, batch, equations)
+    check_target(agent.target_actor, before.target_actor, agent.actor, 0.1)
+    check_target(agent.target_critic, before.target_critic, agent.critic, 0.1)
+
+
+def test_soft_q():
+    def equations(m, s, a, r, next_s, d):
+        uniform = torch.rand(B, 16, 2) * 2 - 1
+        weights = [(m.target(next_s, uniform[:, k]) / 0.5).exp() / 0.25 for k in range(16)]
+        y = r + GAMMA * (1 - d) * 0.5 * (sum(weights) / 16).log()
+        fixed, moving = (m.actor(s[:, None].repeat(1, 3, 1)) for _ in range(2))
+        loss = 0
+        for state, us, vs in zip(s, fixed.detach(), moving, strict=True):
+            h = max(1e-3, sorted(float(((u - v) ** 2).sum()) for u in us for v in vs.detach())[4] / math.log(3))
+            for v in vs:
+                for u in us.clone().requires_grad_():
+                    log_p = m.critic(state, u.tanh()) / 0.5 + (1 - u.tanh() ** 2).log().sum()
+                    kernel = (-((u - v) ** 2).sum() / h).exp()
+                    delta = kernel * torch.autograd.grad(log_p, u)[0] + torch.autograd.grad(kernel, u)[0]
+                    loss -= delta.detach() @ v / (B * 3 * 3)
+        return {
+            "td_loss": (((m.critic(s, a) - y) ** 2).mean() / 2, m.critic.parameters()),
+            "actor_loss": (loss, m.actor.parameters()),
+        }
+
+    check(*example(soft_q, alpha=0.5, particles=3), equations)
+
+
+@pytest.mark.parametrize("alpha", [0, 0.5])
+def test_discrete_soft_q(alpha):
+    def equations(m, s, a, r, next_s, d):
+        next_q = m.target(next_s)
+        value = alpha * (next_q / alpha).exp().sum(1).log() if alpha else next_q.max(1).values
+        error = m.critic(s)[range(B), a] - (r + GAMMA * (1 - d) * value)
+        return {"td_loss": ((error**2).mean() / 2, m.critic.parameters())}
+
+    agent, batch = example(soft_q, discrete=True, alpha=alpha, target_network_frequency=2)
+    before = check(agent, batch, equations)
+    check_target(agent.target, before.target, agent.critic, 0)
+    agent.update(*batch)
+    check_target(agent.target, before.target, agent.critic, 1)
+
+
+@pytest.mark.parametrize("baseline, beta", [(True, 0.3), (False, 0)])
+def test_ac(baseline, beta):
+    def equations(m, s, a, r, next_s, d):
+        next_a, pi = ac.sample(m.actor(next_s)), Categorical(logits=m.actor.net(s))
+        q = m.critic(s)[range(B), a]
+        delta = q - (r + GAMMA * (1 - d) * m.critic(next_s)[range(B), next_a]).detach()
+        weight = (q - baseline * (pi.probs * m.critic(s)).sum(1)).detach()
+        return {
+            "value_loss": ((delta**2).mean() / 2, m.critic.parameters()),
+            "policy_loss": ((-weight * pi.log_prob(a) - beta * pi.entropy()).mean(), m.actor.parameters()),
+        }
+
+    check(*example(ac, baseline=baseline, ent_coef=beta), equations)
+
+
+@pytest.mark.parametrize("loss", ["contrastive", "triplet", "nce"])
+@pytest.mark.parametrize("count", [1, 2])
+def test_siamese(loss, count):
+    def equations(m, left, right, labels):
+        z, y = [*m.encoders[0](left), *m.encoders[-1](right)], labels.tolist() * 2
+        pull, push, hinges, softmax = [], [], [], []
+        for i in range(8):
+            positive = (z[i] - z[(i + 4) % 8]).norm()
+            negatives = [(z[i] - z[j]).norm() for j in range(8) if y[j] != y[i]]
+            pull += [(z[i] - z[j]).norm() ** 2 for j in range(8) if y[j] == y[i] and j != i]
+            push += [(1 - d) ** 2 for d in negatives if d < 1]
+            hinges += [positive - d + 0.2 for d in negatives if positive - d + 0.2 > 0]
+            e = [(-(d**2) / 0.2).exp() for d in (positive, *negatives)]
+            softmax.append(-(e[0] / sum(e)).log())
+        terms = {"contrastive": [pull, push], "triplet": [hinges], "nce": [softmax]}[loss]
+        return {"loss": (sum(sum(part) / len(part) for part in terms) / len(terms), m.parameters())}
+
+    torch.manual_seed(0)
+    config = siamese.Config(loss=loss, hidden=4, embedding_size=3)
+    agent = siamese.Agent([siamese.Encoder("mlp", [3], config) for _ in range(count)], config)
+    check(agent, (*5 * torch.randn(2, 4, 3), torch.tensor([0, 1, 2, 0])), equations)
+
+
+@each([ac, ddpg, soft_q, sac_v1, sac_v2])
+def test_update_reads_nothing_back_and_stays_on_its_device(script):
+    batch = [x.to("meta") for x in example(script)[1]]  # reading a value raises, and so does mixing in a CPU tensor
+    with torch.device("meta"):
+        agent = script.Agent([3] if script is ddpg else 3, 2, script.Config())
+    agent.optimizer.step = lambda: None  # fused Adam has no meta kernel
+    assert all(value.is_meta for value in agent.update(*batch).values())
