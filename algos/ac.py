@@ -90,7 +90,7 @@ class Agent(nn.Module):
         self.actor = Actor(obs_size, action_size, config)
         self.critic = mlp(obs_size, config.hidden, action_size)  # q(s, ·)
         self.theta, self.w = list(self.actor.parameters()), list(self.critic.parameters())  # the paper's θ and w
-        groups = [{"params": self.theta, "lr": config.policy_lr}, {"params": self.w}]
+        groups: list[dict] = [dict(params=self.theta, lr=config.policy_lr), dict(params=self.w)]
         self.optimizer = torch.optim.Adam(groups, config.q_lr, fused=True)
 
     @torch.no_grad()
@@ -248,7 +248,7 @@ def open_env(args: Args, make_env: Callable[..., gym.Env] | None) -> gym.Env:
         env = make_env(**kwargs) if make_env else gym.make(args.env_id, **kwargs | video)
         if video:  # find out now, not after training
             env.reset(seed=0)
-            require(env.render_mode and np.ndim(env.render()) == 3, "--capture-video needs render_mode rgb_array")
+            require(env.render_mode and isinstance(env.render(), np.ndarray), "--capture-video needs rgb_array frames")
         return env
     except (json.JSONDecodeError, gym.error.Error, ModuleNotFoundError) as error:
         raise RunError(f"cannot make {args.env_id} with --env-kwargs {args.env_kwargs}: {error!r}") from error

@@ -120,7 +120,7 @@ class Agent(nn.Module):
         self.theta_bar = [*self.target_actor.parameters(), *self.target_critic.parameters()]
         self.theta_mu = list(self.actor.net.parameters())
         self.theta_q = [*self.critic.parameters(), *self.actor.encoder.parameters()]
-        groups = [{"params": self.theta_mu, "lr": config.policy_lr}, {"params": self.theta_q}]
+        groups: list[dict] = [dict(params=self.theta_mu, lr=config.policy_lr), dict(params=self.theta_q)]
         self.optimizer = torch.optim.Adam(groups, config.q_lr, fused=True)
         self.noise: Tensor | float = 0.0  # x, set back to zero when an episode starts
 
@@ -150,7 +150,7 @@ class Agent(nn.Module):
         logs = self.gradients(*batch)
         self.optimizer.step()
         with torch.no_grad():
-            torch._foreach_lerp_(self.theta_bar, self.theta, self.config.tau)  # θ̄ ← (1 − τ) θ̄ + τ θ
+            torch._foreach_lerp_([*self.theta_bar], [*self.theta], self.config.tau)  # θ̄ ← (1 − τ) θ̄ + τ θ
         return logs
 
 
@@ -279,7 +279,9 @@ class Edge:
 
     def observe(self, obs: Any) -> Tensor:
         if self.pixels:
-            require(np.asarray(obs).dtype == np.uint8, "the environment gave an image that is not uint8, as its space is")
+            require(
+                np.asarray(obs).dtype == np.uint8, "the environment gave an image that is not uint8, as its space is"
+            )
             frame = F.interpolate(channels_first(obs)[None], self.obs_shape[1:], mode="bilinear", antialias=True)[0]
             self.frames.extend([frame] * (1 if self.frames else self.frames.maxlen or 1))  # the first fills the stack
             return torch.cat(list(self.frames))
@@ -344,7 +346,7 @@ def open_env(args: Args, make_env: Callable[..., gym.Env] | None) -> gym.Env:
         env = make_env(**kwargs) if make_env else gym.make(args.env_id, **kwargs | video)
         if video:  # find out now, not after training
             env.reset(seed=0)
-            require(env.render_mode and np.ndim(env.render()) == 3, "--capture-video needs render_mode rgb_array")
+            require(env.render_mode and isinstance(env.render(), np.ndarray), "--capture-video needs rgb_array frames")
         return env
     except (json.JSONDecodeError, gym.error.Error, ModuleNotFoundError) as error:
         raise RunError(f"cannot make {args.env_id} with --env-kwargs {args.env_kwargs}: {error!r}") from error

@@ -114,7 +114,7 @@ class Agent(nn.Module):
         self.target = copy.deepcopy(self.value).requires_grad_(False)
         self.phi, self.theta = list(self.actor.parameters()), list(self.critics.parameters())  # the paper's φ and θ
         self.psi, self.psi_bar = list(self.value.parameters()), list(self.target.parameters())
-        groups = [{"params": self.phi, "lr": config.policy_lr}, {"params": self.theta + self.psi}]
+        groups: list[dict] = [dict(params=self.phi, lr=config.policy_lr), dict(params=self.theta + self.psi)]
         self.optimizer = torch.optim.Adam(groups, config.q_lr, fused=True)
 
     @torch.no_grad()
@@ -146,7 +146,7 @@ class Agent(nn.Module):
         logs = self.gradients(*batch)
         self.optimizer.step()
         with torch.no_grad():
-            torch._foreach_lerp_(self.psi_bar, self.psi, self.config.tau)  # ψ̄ ← (1 − τ) ψ̄ + τ ψ
+            torch._foreach_lerp_([*self.psi_bar], [*self.psi], self.config.tau)  # ψ̄ ← (1 − τ) ψ̄ + τ ψ
         return logs
 
 
@@ -305,7 +305,7 @@ def open_env(args: Args, make_env: Callable[..., gym.Env] | None) -> gym.Env:
         env = make_env(**kwargs) if make_env else gym.make(args.env_id, **kwargs | video)
         if video:  # find out now, not after training
             env.reset(seed=0)
-            require(env.render_mode and np.ndim(env.render()) == 3, "--capture-video needs render_mode rgb_array")
+            require(env.render_mode and isinstance(env.render(), np.ndarray), "--capture-video needs rgb_array frames")
         return env
     except (json.JSONDecodeError, gym.error.Error, ModuleNotFoundError) as error:
         raise RunError(f"cannot make {args.env_id} with --env-kwargs {args.env_kwargs}: {error!r}") from error

@@ -230,7 +230,9 @@ def train(args: Args) -> dict[str, Any]:
             raw = [lambda x, e=encoders[0]: raw_input((x - e.mean) / e.std)] * len(kinds)
             baselines["raw"] = evaluate(raw, validation, test, args.ways, device)[0]
         for name, values in ({"trained": scores} | baselines).items():
-            line = "{one_shot_ways}-way one-shot {one_shot_accuracy:.1%} ± {one_shot_interval:.1%} | ROC-AUC {roc_auc:.3f}"
+            line = (
+                "{one_shot_ways}-way one-shot {one_shot_accuracy:.1%} ± {one_shot_interval:.1%} | ROC-AUC {roc_auc:.3f}"
+            )
             line += " | precision at 1 {precision_at_1:.1%} | pair accuracy {pair_accuracy:.1%}"
             print(f"{name:<10}", line.format(**values))
         return run.finish(scores | {"threshold": threshold} | baselines)
@@ -287,7 +289,7 @@ class Data:
 
 
 def draw_batch(data: Data, args: Args, device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
-    """Pairs from many classes. Classes in one folder (an alphabet, say) come together, as they are hard to tell apart."""
+    """Pairs from many classes. Classes of one folder (an alphabet, say) come together: they are the hard cases."""
     keys = torch.rand(int(data.folders.max()) + 1, args.symmetries, dtype=torch.float64)[data.folders].flatten()
     labels = (keys + 1e-9 * torch.rand_like(keys)).topk(min(args.batch_size, len(keys))).indices
     labels = labels[torch.arange(args.batch_size) % len(labels)]
@@ -313,7 +315,8 @@ def standardise(encoder: Encoder, x: Tensor) -> None:
     x = x[torch.randperm(len(x))[: 2 + 2**23 // x[0].numel()]].float()
     values = (x.movedim(1, -1) if x.ndim == 4 else x).reshape(-1, len(encoder.mean))
     std, mean = torch.std_mean(values[~values[:, 0].isnan()], dim=0, correction=0)
-    encoder.mean, encoder.std = mean.view_as(encoder.mean), std.where(std > 0, 1).view_as(encoder.std)
+    encoder.mean.view(-1).copy_(mean)
+    encoder.std.view(-1).copy_(std.where(std > 0, 1))
 
 
 def split(data: Data, args: Args) -> tuple[Data, Data, Data | None]:
@@ -325,7 +328,9 @@ def split(data: Data, args: Args) -> tuple[Data, Data, Data | None]:
         rank = (torch.rand(len(data.counts)) + (data.counts < 2)).argsort().argsort()[data.labels]
     else:  # shuffle the examples within each class
         total = data.counts[data.labels]
-        rank = (data.labels + torch.rand(len(total), dtype=torch.float64)).argsort().argsort() - data.starts[data.labels]
+        rank = (data.labels + torch.rand(len(total), dtype=torch.float64)).argsort().argsort() - data.starts[
+            data.labels
+        ]
     enough, parts, end = total >= 2 * len(shares) + 2, [], torch.tensor(0)
     require(enough.any(), f"{args.data} has too few examples: it needs 2 classes of 6 examples, or 6 classes of 2")
     for share in shares:
@@ -346,7 +351,7 @@ def embed_all(encoder: Callable[[Tensor], Tensor], x: Tensor, device: torch.devi
 
 
 def trials(encoders: list[Any], data: Data, ways: int, device: torch.device) -> tuple[Tensor, Tensor]:
-    """Distances from sampled queries to `ways` candidates, the right one first; and whether the nearest example matches."""
+    """Distances from queries to `ways` candidates, the right one first; and which nearest neighbours match."""
     views = [embed_all(encoder, x, device) for encoder, x in zip(encoders, data.views, strict=True)]
     count = len(data.counts)
     with torch.random.fork_rng(devices=[]):
@@ -391,17 +396,17 @@ def read_data(path: Path | None, args: Args, kinds: list[dict] | None = None) ->
     path = path and Path(path).expanduser()
     require(not path or path.exists(), f"{path} does not exist")
     arrays = glyphs() if not path else read_folder(path, args.image_size) if path.is_dir() else read_npz(path)
-    require({"x", "y"} <= set(arrays), f"{path} needs arrays named x and y, but has {list(arrays)}")
+    require({"x", "y"} <= set(arrays), f"{path} needs arrays named x and y: save it with np.savez(path, x=x, y=y)")
     y = arrays["y"].squeeze()
     require(y.ndim == 1 and (y == y).all(), f"y in {path} must hold one label per example, and no NaN")
     for name, array in arrays.items():
         require(array.shape[:1] == y.shape, f"{name} in {path} has shape {array.shape}, but y has {len(y)} labels")
     require(len(y) <= MAX_EXAMPLES, f"{path} is past the limit of {MAX_EXAMPLES:,} examples")
     require(args.pseudo or "x2" not in arrays, f"{path} has x2, a second kind of input: add --pseudo, or remove x2")
-    inputs = {"x": (arrays.get("lengths"), args.branch)} | ({"x2": (None, "auto")} if "x2" in arrays else {})
-    kinds = kinds or [kind_of(arrays[name], *inputs[name], args.image_size) for name in inputs]
+    inputs = [("x", arrays.get("lengths"), args.branch), ("x2", None, "auto")][: 1 + ("x2" in arrays)]
+    kinds = kinds or [kind_of(arrays[name], lengths, branch, args.image_size) for name, lengths, branch in inputs]
     require(len(inputs) == 2 or kinds[0] == kinds[-1], f"{path} needs an array x2, like the training data")
-    views = [conform(arrays[x], inputs[x][0], kind, f"{x} in {path}") for x, kind in zip(inputs, kinds, strict=False)]
+    views = [conform(arrays[x], lengths, kinds[-i], f"{x} in {path}") for i, (x, lengths, _) in enumerate(inputs)]
     names, labels = np.unique(y, return_inverse=True)
     require(1 < len(names) < len(y), f"{path} has too few classes: it needs two, and one of them with two examples")
     folders = np.unique([str(name).rpartition("/")[0] or "/" + str(name) for name in names], return_inverse=True)[1]
@@ -415,7 +420,9 @@ def kind_of(x: np.ndarray, lengths: np.ndarray | None, branch: str, size: int) -
         image = x.ndim == 4 or (x.ndim == 3 and (x.dtype == np.uint8 or x.shape[1] == x.shape[2]))
         branch = "rnn" if lengths is not None else "cnn" if image else "rnn" if x.ndim == 3 else "mlp"
     if branch == "cnn":
-        return dict(branch=branch, shape=[batch_channels_first(x).shape[1], size, size], uint8=bool(x.dtype == np.uint8))
+        return dict(
+            branch=branch, shape=[batch_channels_first(x).shape[1], size, size], uint8=bool(x.dtype == np.uint8)
+        )
     return dict(branch=branch, shape=[math.prod(x.shape[2 if branch == "rnn" else 1 :])])
 
 
@@ -435,7 +442,7 @@ def conform(x: np.ndarray, lengths: np.ndarray | None, kind: dict[str, Any], nam
     else:
         require(branch == "mlp" or x.ndim > 1, f"{name} needs an axis for time")
         x = x.reshape(*x.shape[: 2 if branch == "rnn" else 1], -1)
-    out = torch.from_numpy(np.require(x, np.uint8 if kind.get("uint8") else np.float32, "CW"))
+    out = torch.from_numpy(np.require(x, np.uint8 if kind.get("uint8") else np.float32, ["C", "W"]))
     real = torch.ones(out.shape[:2], dtype=torch.bool)
     if lengths is not None:
         fits = branch == "rnn" and lengths.ndim == 1 and np.isin(lengths, range(1, x.shape[1] + 1)).all()
@@ -457,8 +464,7 @@ def read_npz(path: Path) -> dict[str, np.ndarray]:
     try:
         with zipfile.ZipFile(path) as archive, np.load(path, allow_pickle=False) as file:
             if (size := sum(member.file_size for member in archive.infolist())) <= MAX_BYTES:
-                known = [name for name in ("x", "y", "lengths", "x2") if name in file]
-                return {name: file[name] for name in known} if {"x", "y"} <= set(known) else dict.fromkeys(file.files)
+                return {name: file[name] for name in ("x", "y", "lengths", "x2") if name in file}
     except (ValueError, OSError, zipfile.BadZipFile, zlib.error) as error:
         raise RunError(f"{path} is neither a folder nor an .npz of numbers and strings: {error}") from error
     raise RunError(f"{path} unpacks to {size / 1e9:.0f} GB, past the limit of {MAX_BYTES / 1e9:.0f} GB")
@@ -494,7 +500,7 @@ def read_file(path: Path, size: int) -> np.ndarray:
         if image.has_transparency_data:
             image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
         image = image.convert("L" if image.mode in ("1", "L", "I") else "RGB")
-        return np.atleast_3d(image.resize((size, size), Image.Resampling.BILINEAR))
+        return np.asarray(image.resize((size, size), Image.Resampling.BILINEAR)).reshape(size, size, -1)
     except ModuleNotFoundError as error:
         raise RunError("reading images needs an extra: pip install pillow") from error
     except Exception as error:  # decoders raise many kinds, and seldom name the file
@@ -505,7 +511,9 @@ def glyphs(classes: int = 600, examples: int = 12) -> dict[str, np.ndarray]:
     """Each class is three random curves, and each example a shaky drawing of them."""
     rng, t = np.random.default_rng(0), np.linspace(0, 1, 24)[:, None]
     points = rng.uniform(-0.7, 0.7, (classes, 1, 9, 2)) + rng.normal(0, 0.05, (classes, examples, 9, 2))
-    points = points @ rng.normal(np.eye(2), 0.12, (classes, examples, 2, 2)) + rng.normal(0, 0.1, (classes, examples, 1, 2))
+    points = points @ rng.normal(np.eye(2), 0.12, (classes, examples, 2, 2)) + rng.normal(
+        0, 0.1, (classes, examples, 1, 2)
+    )
     curves = np.hstack([(1 - t) ** 2, 2 * t * (1 - t), t**2]) @ points.reshape(-1, 3, 3, 2)  # Bézier
     ink = (-((torch.tensor(curves).float().view(-1, 72, 2, 1) - torch.linspace(-1, 1, 32)) / 0.06).square()).exp()
     pictures = 255 * (ink[:, :, 0].mT @ ink[:, :, 1]).clamp(max=1)

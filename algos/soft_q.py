@@ -130,7 +130,7 @@ class Agent(nn.Module):
         self.target = copy.deepcopy(self.critic).requires_grad_(False)
         self.theta, self.theta_bar = list(self.critic.parameters()), list(self.target.parameters())
         self.phi = [] if discrete else list(self.actor.parameters())
-        groups = [{"params": self.phi, "lr": config.policy_lr}, {"params": self.theta}]
+        groups: list[dict] = [dict(params=self.phi, lr=config.policy_lr), dict(params=self.theta)]
         self.optimizer = torch.optim.Adam(groups, config.q_lr, fused=True)
         self.updates = nn.Buffer(torch.tensor(0))
 
@@ -356,7 +356,7 @@ def open_env(args: Args, make_env: Callable[..., gym.Env] | None) -> gym.Env:
         env = make_env(**kwargs) if make_env else gym.make(args.env_id, **kwargs | video)
         if video:  # find out now, not after training
             env.reset(seed=0)
-            require(env.render_mode and np.ndim(env.render()) == 3, "--capture-video needs render_mode rgb_array")
+            require(env.render_mode and isinstance(env.render(), np.ndarray), "--capture-video needs rgb_array frames")
         return env
     except (json.JSONDecodeError, gym.error.Error, ModuleNotFoundError) as error:
         raise RunError(f"cannot make {args.env_id} with --env-kwargs {args.env_kwargs}: {error!r}") from error

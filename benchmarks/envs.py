@@ -33,6 +33,8 @@ class MultiGoal(gym.Env):
 class PixelPendulum(gym.ObservationWrapper):
     """Pendulum-v1, seen only as a grey picture of its rod. One picture does not show the speed."""
 
+    metadata = {"render_modes": []}
+
     def __init__(self, size: int = 32) -> None:
         super().__init__(gym.make("Pendulum-v1").unwrapped)
         self.observation_space = gym.spaces.Box(0, 255, (size, size, 1), np.uint8)
@@ -45,5 +47,5 @@ class PixelPendulum(gym.ObservationWrapper):
         return (255 * (2 - distance / 0.1).clip(0, 1)).astype(np.uint8)[..., None]
 
 
-gym.register("MultiGoal-v0", MultiGoal, max_episode_steps=30)
-gym.register("PixelPendulum-v0", lambda **kwargs: PixelPendulum(**kwargs), max_episode_steps=200)
+gym.register("MultiGoal-v0", f"{__name__}:MultiGoal", max_episode_steps=30)
+gym.register("PixelPendulum-v0", f"{__name__}:PixelPendulum", max_episode_steps=200)

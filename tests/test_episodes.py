@@ -47,7 +47,9 @@ def test_endless_episodes_are_saved_and_capped_only_in_evaluation(script, capsys
             saved.append(checkpoint()["step"])
 
     saved = []
-    result = train_toy(script, dict(truncate=False, hook=look), total_timesteps=60, checkpoint_every=10, eval_max_steps=7)
+    result = train_toy(
+        script, dict(truncate=False, hook=look), total_timesteps=60, checkpoint_every=10, eval_max_steps=7
+    )
     assert saved[0] >= 20 and metric("charts/episodic_return") == []
     assert result["eval_return_mean"] == 7 and "stopped at the cap" in capsys.readouterr().out
 
@@ -59,7 +61,10 @@ def test_cliff_walking_ends(script):
 
 def test_a_time_limit_overrides_the_cap():
     args = tiny(sac_v2, eval_max_steps=7)
-    result = sac_v2.train(args, lambda: gym.make(gym.envs.registration.EnvSpec("T", lambda: Toy(sac_v2, truncate=False), max_episode_steps=9)))
+    result = sac_v2.train(
+        args,
+        lambda: gym.make(gym.envs.registration.EnvSpec("T", lambda: Toy(sac_v2, truncate=False), max_episode_steps=9)),
+    )
     assert result["eval_return_mean"] == 9
 
 

@@ -9,7 +9,20 @@ from pathlib import Path
 import gymnasium as gym
 import pytest
 import torch
-from helpers import ALL_RL, OFF_POLICY, ROOT, Toy, checkpoint, each, metric, rows, same_weights, snapshot, tiny, train_toy
+from helpers import (
+    ALL_RL,
+    OFF_POLICY,
+    ROOT,
+    Toy,
+    checkpoint,
+    each,
+    metric,
+    rows,
+    same_weights,
+    snapshot,
+    tiny,
+    train_toy,
+)
 
 from algos import ac, sac_v1, sac_v2, soft_q
 

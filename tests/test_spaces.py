@@ -59,7 +59,9 @@ LEAVES = st.one_of(
     st.builds(MultiBinary, st.integers(1, 4)),
 )
 SPACES = st.recursive(
-    LEAVES, lambda x: st.lists(x, min_size=1).map(Tuple) | st.dictionaries(st.sampled_from("abc"), x, min_size=1).map(Dict), max_leaves=5
+    LEAVES,
+    lambda x: st.lists(x, min_size=1).map(Tuple) | st.dictionaries(st.sampled_from("abc"), x, min_size=1).map(Dict),
+    max_leaves=5,
 )
 
 

@@ -36,9 +36,10 @@ def pieces(source: str) -> dict[str, str]:
     divider = source[: source.index(DIVIDER)].count("\n")
     for top in ast.parse(source).body:
         if isinstance(top, ast.FunctionDef | ast.ClassDef) and top.lineno > divider:
-            methods = [node for node in top.body if isinstance(node, ast.FunctionDef) and isinstance(top, ast.ClassDef)]
+            body = top.body if isinstance(top, ast.ClassDef) else []
+            methods: list[ast.FunctionDef | ast.ClassDef] = [node for node in body if isinstance(node, ast.FunctionDef)]
             for node in methods or [top]:
-                start = min(part.lineno for part in [node, *node.decorator_list])
+                start = min([node.lineno, *(decorator.lineno for decorator in node.decorator_list)])
                 found[f"{top.name}.{node.name}" if methods else top.name] = "".join(lines[start - 1 : node.end_lineno])
     return found
 
