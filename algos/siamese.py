@@ -53,6 +53,8 @@ class Config:
     temperature: float = 0.1  # T, of the N-way softmax
     lr: float = 3e-3  # peak learning rate; it rises briefly, then falls to zero
     weight_decay: float = 0.05  # AdamW's
+    noise: float = 0.5  # added to vectors and sequences in training, in standard deviations
+    symmetries: Literal[1, 4, 8] = 1  # for characters: 4 makes new classes by quarter turns, 8 by mirroring too
     hidden: int = 32  # channels of the CNN's first layer; the RNN and the MLP are four times as wide
     embedding_size: int = 128  # numbers per embedding
     bf16: bool = False  # train the encoders in bfloat16, if the hardware has it
@@ -118,11 +120,16 @@ class Encoder(nn.Module):
     def __init__(self, branch: str, shape: list[int], config: Config) -> None:
         super().__init__()
         self.net = (cnn if branch == "cnn" else RNN if branch == "rnn" else mlp)(shape, config)
-        size = (shape[0], 1, 1) if branch == "cnn" else shape
+        size, self.noise = ([shape[0], 1, 1], 0.0) if branch == "cnn" else (shape, config.noise)
+        self.turns = config.symmetries > 1
         self.mean, self.std = nn.Buffer(torch.zeros(size)), nn.Buffer(torch.ones(size))
 
     def forward(self, x: Tensor) -> Tensor:
-        return F.normalize(self.net((x - self.mean) / self.std).float(), dim=-1)
+        x = (x - self.mean) / self.std
+        x = x + self.noise * torch.randn_like(x) if self.training and self.noise else x
+        if self.turns and not self.training:  # it has learned every turn, and four opinions beat one
+            return torch.cat([F.normalize(self.net(x.rot90(k, (2, 3))), dim=-1) for k in range(4)], dim=-1) / 2
+        return F.normalize(self.net(x).float(), dim=-1)
 
 
 class Agent(nn.Module):
@@ -174,7 +181,6 @@ class Args(Config):
     batch_size: int = 64  # matching pairs per update
     image_size: int = 32  # images are resized to squares of this side
     distortion: float = 1.0  # strength of the random warping of images; 0 is none
-    symmetries: Literal[1, 4, 8] = 1  # for characters: 4 makes new classes by quarter turns, 8 by mirroring too
     validation: float = 0.1  # the share of --data that chooses the threshold
     ways: int = 20  # candidates in a one-shot trial, if there are that many classes
     init_from: Path | None = None  # start from the encoders of this run folder
@@ -187,7 +193,7 @@ class Args(Config):
 
 
 SCRIPT, FORMAT, WEIGHTS, EXPORTED, WATCHED, LOG_EVERY = "siamese", 1, "encoder.pt", "encoders", "loss", 10
-MAY_BE_ZERO = "weight_decay|distortion|seed|threads"
+MAY_BE_ZERO = "weight_decay|noise|distortion|seed|threads"
 MAY_CHANGE = "steps|data|test_data|ways|run_dir|checkpoint_every|device|threads|compile|bf16|tensorboard"
 MAX_EXAMPLES, MAX_BYTES, TRIALS = 5_000_000, 32e9, 4_000
 IMAGES = r"(?i)[^.].*\.(png|jpe?g|jfif|bmp|webp|p[bgpn]m|gif|tiff?|hei[cf]|avif)"
@@ -244,8 +250,12 @@ def load_encoder(run_dir: str | Path) -> Callable[..., np.ndarray]:
     Sequences come without padding. `second` picks the other encoder of a pseudo-Siamese run.
     """
     saved, weights = check_folder(run_dir), load(run_dir, WEIGHTS)
-    config, kinds = Config(hidden=saved["hidden"], embedding_size=saved["embedding_size"]), saved["inputs"]
+    config, kinds = (
+        Config(**{name: saved[name] for name in ("hidden", "embedding_size", "symmetries")}),
+        saved["inputs"],
+    )
     encoders = nn.ModuleList(Encoder(kind["branch"], kind["shape"], config) for kind in kinds).eval()
+    encoders.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
     encoders.load_state_dict({name: x for name, x in weights.items() if name != "threshold"})
 
     def embed(inputs: Any, second: bool = False) -> np.ndarray:
@@ -290,7 +300,8 @@ class Data:
 
 def draw_batch(data: Data, args: Args, device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
     """Pairs from many classes. Classes of one folder (an alphabet, say) come together: they are the hard cases."""
-    keys = torch.rand(int(data.folders.max()) + 1, args.symmetries, dtype=torch.float64)[data.folders].flatten()
+    groups = 4 * data.folders + torch.randint_like(data.folders, 4)  # a random quarter of a folder
+    keys = torch.rand(int(groups.max()) + 1, args.symmetries, dtype=torch.float64)[groups].flatten()
     labels = (keys + 1e-9 * torch.rand_like(keys)).topk(min(args.batch_size, len(keys))).indices
     labels = labels[torch.arange(args.batch_size) % len(labels)]
     rows, symmetry = data.pairs(labels // args.symmetries), labels % args.symmetries

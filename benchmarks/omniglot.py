@@ -51,7 +51,8 @@ def draw(tables: np.ndarray, rounds: list[Round], path: Path) -> None:
     import matplotlib.pyplot as plt
 
     figure = plt.figure(figsize=(10, 4.2), layout="constrained")
-    left, right = map(figure.add_subfigure, figure.add_gridspec(1, 2, width_ratios=(1.2, 1)))
+    grid = figure.add_gridspec(1, 2, width_ratios=(1.2, 1))
+    left, right = figure.add_subfigure(grid[0]), figure.add_subfigure(grid[1])
     left.suptitle("Queries (top) and their nearest candidates; green is the right one")
     columns = left.subplots(4, 7).T
     for column, (queries, candidates), table in zip(columns, rounds[::3], tables[::3], strict=False):

@@ -94,7 +94,7 @@ def test_contrastive_loss():
 
 @pytest.mark.parametrize("loss", ["contrastive", "triplet", "nce"])
 def test_identical_inputs_give_finite_gradients(loss):
-    config = siamese.Config(loss=loss)
+    config = siamese.Config(loss=loss, noise=0)
     agent = siamese.Agent([siamese.Encoder("mlp", [3], config)], config)
     agent.gradients(torch.ones(2, 3), torch.ones(2, 3), torch.tensor([0, 1]))
     assert all(weight.grad.isfinite().all() for weight in agent.parameters())

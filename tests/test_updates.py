@@ -184,7 +184,7 @@ def test_siamese(loss, count):
         return {"loss": (sum(sum(part) / len(part) for part in terms) / len(terms), m.parameters())}
 
     torch.manual_seed(0)
-    config = siamese.Config(loss=loss, hidden=4, embedding_size=3)
+    config = siamese.Config(loss=loss, noise=0, hidden=4, embedding_size=3)
     agent = siamese.Agent([siamese.Encoder("mlp", [3], config) for _ in range(count)], config)
     check(agent, (*5 * torch.randn(2, 4, 3), torch.tensor([0, 1, 2, 0])), equations)
 
