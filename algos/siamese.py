@@ -14,7 +14,7 @@ its positive p and negatives n:
     nce          −log [e(a, p) / (e(a, p) + Σ_n e(a, n))], with e = exp(−D² / 2T)
 
 Departures from the papers: embeddings have unit length; a batch is embedded once and all its pairs are used;
-and hinge terms are averaged over those that are not yet zero, or the few hard pairs would drown in easy ones.
+and triplets are averaged over those whose loss is not yet zero, or the few hard ones would fade among the easy.
 
 Try it: python siamese.py
 """
@@ -65,18 +65,14 @@ def distances(a: Tensor, b: Tensor) -> Tensor:
     return (2 - 2 * a @ b.T).clamp(min=1e-8).sqrt()
 
 
-def mean_of_nonzero(terms: Tensor) -> Tensor:
-    return terms.sum() / (terms > 0).sum().clamp(min=1)
-
-
 def contrastive(distance: Tensor, same: Tensor, different: Tensor, margin: float) -> Tensor:
-    """Matching pairs and other pairs count for half each."""
     pull, push = same * distance.square(), different * (margin - distance).relu().square()
-    return (mean_of_nonzero(pull) + mean_of_nonzero(push)) / 2
+    return (pull + push).sum() / (same | different).sum()
 
 
 def triplet(positive: Tensor, distance: Tensor, different: Tensor, margin: float) -> Tensor:
-    return mean_of_nonzero(different * (positive[:, None] - distance + margin).relu())
+    hinge = different * (positive[:, None] - distance + margin).relu()
+    return hinge.sum() / (hinge > 0).sum().clamp(min=1)
 
 
 def nce(positive: Tensor, distance: Tensor, different: Tensor, temperature: float) -> Tensor:
@@ -181,6 +177,7 @@ class Args(Config):
     batch_size: int = 64  # matching pairs per update
     image_size: int = 32  # images are resized to squares of this side
     distortion: float = 1.0  # strength of the random warping of images; 0 is none
+    siblings: bool = False  # batch classes of one parent folder (an alphabet, say) together: harder pairs
     validation: float = 0.1  # the share of --data that chooses the threshold
     ways: int = 20  # candidates in a one-shot trial, if there are that many classes
     init_from: Path | None = None  # start from the encoders of this run folder
@@ -299,8 +296,9 @@ class Data:
 
 
 def draw_batch(data: Data, args: Args, device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
-    """Pairs from many classes. Classes of one folder (an alphabet, say) come together: they are the hard cases."""
-    groups = 4 * data.folders + torch.randint_like(data.folders, 4)  # a random quarter of a folder
+    """Pairs from distinct classes, as far as there are enough. Each symmetry of a class is a class of its own."""
+    quarters = 4 * data.folders + torch.randint_like(data.folders, 4)  # a random quarter of each folder
+    groups = quarters if args.siblings else torch.arange(len(quarters))
     keys = torch.rand(int(groups.max()) + 1, args.symmetries, dtype=torch.float64)[groups].flatten()
     labels = (keys + 1e-9 * torch.rand_like(keys)).topk(min(args.batch_size, len(keys))).indices
     labels = labels[torch.arange(args.batch_size) % len(labels)]

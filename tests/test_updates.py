@@ -176,12 +176,12 @@ def test_siamese(loss, count):
             positive = (z[i] - z[(i + 4) % 8]).norm()
             negatives = [(z[i] - z[j]).norm() for j in range(8) if y[j] != y[i]]
             pull += [(z[i] - z[j]).norm() ** 2 for j in range(8) if y[j] == y[i] and j != i]
-            push += [(1 - d) ** 2 for d in negatives if d < 1]
+            push += [(1 - d).relu() ** 2 for d in negatives]
             hinges += [positive - d + 0.2 for d in negatives if positive - d + 0.2 > 0]
             e = [(-(d**2) / 0.2).exp() for d in (positive, *negatives)]
             softmax.append(-(e[0] / sum(e)).log())
-        terms = {"contrastive": [pull, push], "triplet": [hinges], "nce": [softmax]}[loss]
-        return {"loss": (sum(sum(part) / len(part) for part in terms) / len(terms), m.parameters())}
+        terms = {"contrastive": pull + push, "triplet": hinges, "nce": softmax}[loss]
+        return {"loss": (sum(terms) / len(terms), m.parameters())}
 
     torch.manual_seed(0)
     config = siamese.Config(loss=loss, noise=0, hidden=4, embedding_size=3)
