@@ -82,7 +82,7 @@ class Encoder(nn.Module):
 
 
 class Actor(nn.Module):
-    """The policy μ, in [-1, 1]. It reads the encoder's features, which for flat observations are those."""
+    """The policy μ, in [-1, 1], on the encoder's features. Flat observations are their own features."""
 
     def __init__(self, obs_shape: list[int], action_size: int, config: Config) -> None:
         super().__init__()
@@ -279,9 +279,7 @@ class Edge:
 
     def observe(self, obs: Any) -> Tensor:
         if self.pixels:
-            require(
-                np.asarray(obs).dtype == np.uint8, "the environment gave an image that is not uint8, as its space is"
-            )
+            require(np.asarray(obs).dtype == np.uint8, "the environment gave an image that is not uint8")
             frame = F.interpolate(channels_first(obs)[None], self.obs_shape[1:], mode="bilinear", antialias=True)[0]
             self.frames.extend([frame] * (1 if self.frames else self.frames.maxlen or 1))  # the first fills the stack
             return torch.cat(list(self.frames))
@@ -472,11 +470,12 @@ class Run:
             if self.buffer and self.step < self.total:
                 self.buffer.added = self.step
                 torch._foreach_copy_(self.buffer.filled(), saved["buffer"])
-            torch.manual_seed(derive_seed(self.args.seed, self.step, 2)).set_state(saved["rng"].clone())  # GPU; CPU
+            torch.manual_seed(derive_seed(self.args.seed, self.step, 2))  # so that a GPU does not repeat its noise
+            torch.set_rng_state(saved["rng"].clone())
         elif source := self.args.init_from:
-            check_folder(source, hidden=self.args.hidden)
+            check_folder(source, **{x: settings[x] for x in settings if re.fullmatch("hidden|obs_.*|inputs", x)})
             networks = {key: value for key, value in load(source, "checkpoint.pt")["agent"].items() if "." in key}
-            agent.load_state_dict(networks, strict=False)
+            agent.load_state_dict(networks, strict=False)  # no temperature or counter: the flags set those
         self.dir.mkdir(parents=True, exist_ok=True)
         versions = {x: sys.modules[x].__version__ for x in ("torch", "gymnasium", "numpy", "tyro") if x in sys.modules}
         settings = dict(script=SCRIPT, format=FORMAT, versions=versions) | settings

@@ -436,11 +436,12 @@ class Run:
             if self.buffer and self.step < self.total:
                 self.buffer.added = self.step
                 torch._foreach_copy_(self.buffer.filled(), saved["buffer"])
-            torch.manual_seed(derive_seed(self.args.seed, self.step, 2)).set_state(saved["rng"].clone())  # GPU; CPU
+            torch.manual_seed(derive_seed(self.args.seed, self.step, 2))  # so that a GPU does not repeat its noise
+            torch.set_rng_state(saved["rng"].clone())
         elif source := self.args.init_from:
-            check_folder(source, hidden=self.args.hidden)
+            check_folder(source, **{x: settings[x] for x in settings if re.fullmatch("hidden|obs_.*|inputs", x)})
             networks = {key: value for key, value in load(source, "checkpoint.pt")["agent"].items() if "." in key}
-            agent.load_state_dict(networks, strict=False)
+            agent.load_state_dict(networks, strict=False)  # no temperature or counter: the flags set those
         self.dir.mkdir(parents=True, exist_ok=True)
         versions = {x: sys.modules[x].__version__ for x in ("torch", "gymnasium", "numpy", "tyro") if x in sys.modules}
         settings = dict(script=SCRIPT, format=FORMAT, versions=versions) | settings

@@ -233,10 +233,8 @@ def train(args: Args) -> dict[str, Any]:
             raw = [lambda x, e=encoders[0]: raw_input((x - e.mean) / e.std)] * len(kinds)
             baselines["raw"] = evaluate(raw, validation, test, args.ways, device)[0]
         for name, values in ({"trained": scores} | baselines).items():
-            line = (
-                "{one_shot_ways}-way one-shot {one_shot_accuracy:.1%} ± {one_shot_interval:.1%} | ROC-AUC {roc_auc:.3f}"
-            )
-            line += " | precision at 1 {precision_at_1:.1%} | pair accuracy {pair_accuracy:.1%}"
+            line = "{one_shot_ways}-way one-shot {one_shot_accuracy:.1%} ± {one_shot_interval:.1%} | "
+            line += "ROC-AUC {roc_auc:.3f} | precision at 1 {precision_at_1:.1%} | pair accuracy {pair_accuracy:.1%}"
             print(f"{name:<10}", line.format(**values))
         return run.finish(scores | {"threshold": threshold} | baselines)
 
@@ -247,10 +245,8 @@ def load_encoder(run_dir: str | Path) -> Callable[..., np.ndarray]:
     Sequences come without padding. `second` picks the other encoder of a pseudo-Siamese run.
     """
     saved, weights = check_folder(run_dir), load(run_dir, WEIGHTS)
-    config, kinds = (
-        Config(**{name: saved[name] for name in ("hidden", "embedding_size", "symmetries")}),
-        saved["inputs"],
-    )
+    config = Config(hidden=saved["hidden"], embedding_size=saved["embedding_size"], symmetries=saved["symmetries"])
+    kinds = saved["inputs"]
     encoders = nn.ModuleList(Encoder(kind["branch"], kind["shape"], config) for kind in kinds).eval()
     encoders.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
     encoders.load_state_dict({name: x for name, x in weights.items() if name != "threshold"})
@@ -429,9 +425,8 @@ def kind_of(x: np.ndarray, lengths: np.ndarray | None, branch: str, size: int) -
         image = x.ndim == 4 or (x.ndim == 3 and (x.dtype == np.uint8 or x.shape[1] == x.shape[2]))
         branch = "rnn" if lengths is not None else "cnn" if image else "rnn" if x.ndim == 3 else "mlp"
     if branch == "cnn":
-        return dict(
-            branch=branch, shape=[batch_channels_first(x).shape[1], size, size], uint8=bool(x.dtype == np.uint8)
-        )
+        channels = batch_channels_first(x).shape[1]
+        return dict(branch=branch, shape=[channels, size, size], uint8=bool(x.dtype == np.uint8))
     return dict(branch=branch, shape=[math.prod(x.shape[2 if branch == "rnn" else 1 :])])
 
 
@@ -520,9 +515,8 @@ def glyphs(classes: int = 600, examples: int = 12) -> dict[str, np.ndarray]:
     """Each class is three random curves, and each example a shaky drawing of them."""
     rng, t = np.random.default_rng(0), np.linspace(0, 1, 24)[:, None]
     points = rng.uniform(-0.7, 0.7, (classes, 1, 9, 2)) + rng.normal(0, 0.05, (classes, examples, 9, 2))
-    points = points @ rng.normal(np.eye(2), 0.12, (classes, examples, 2, 2)) + rng.normal(
-        0, 0.1, (classes, examples, 1, 2)
-    )
+    points = points @ rng.normal(np.eye(2), 0.12, (classes, examples, 2, 2))
+    points += rng.normal(0, 0.1, (classes, examples, 1, 2))
     curves = np.hstack([(1 - t) ** 2, 2 * t * (1 - t), t**2]) @ points.reshape(-1, 3, 3, 2)  # Bézier
     ink = (-((torch.tensor(curves).float().view(-1, 72, 2, 1) - torch.linspace(-1, 1, 32)) / 0.06).square()).exp()
     pictures = 255 * (ink[:, :, 0].mT @ ink[:, :, 1]).clamp(max=1)
@@ -632,11 +626,12 @@ class Run:
             if self.buffer and self.step < self.total:
                 self.buffer.added = self.step
                 torch._foreach_copy_(self.buffer.filled(), saved["buffer"])
-            torch.manual_seed(derive_seed(self.args.seed, self.step, 2)).set_state(saved["rng"].clone())  # GPU; CPU
+            torch.manual_seed(derive_seed(self.args.seed, self.step, 2))  # so that a GPU does not repeat its noise
+            torch.set_rng_state(saved["rng"].clone())
         elif source := self.args.init_from:
-            check_folder(source, hidden=self.args.hidden)
+            check_folder(source, **{x: settings[x] for x in settings if re.fullmatch("hidden|obs_.*|inputs", x)})
             networks = {key: value for key, value in load(source, "checkpoint.pt")["agent"].items() if "." in key}
-            agent.load_state_dict(networks, strict=False)
+            agent.load_state_dict(networks, strict=False)  # no temperature or counter: the flags set those
         self.dir.mkdir(parents=True, exist_ok=True)
         versions = {x: sys.modules[x].__version__ for x in ("torch", "gymnasium", "numpy", "tyro") if x in sys.modules}
         settings = dict(script=SCRIPT, format=FORMAT, versions=versions) | settings
