@@ -163,7 +163,7 @@ def test_padding_does_not_matter():
     longer = np.pad(x, [(0, 0), (0, 3), (0, 0)])
     longer[np.arange(9) >= lengths[:, None]] = 99
     blobs(path="longer.npz", x=longer, lengths=lengths)
-    train(run_dir="a"), train(data="longer.npz", run_dir="b")
+    train(run_dir="a", noise=0), train(data="longer.npz", run_dir="b", noise=0)
     embed, other = siamese.load_encoder("a"), siamese.load_encoder("b")
     assert np.allclose(embed([x[0, :2]])[0], embed([x[0, :2], x[1]])[0], atol=1e-6)
     assert np.allclose(embed(x), other(x), atol=1e-3)
