@@ -1,6 +1,6 @@
 # /// script
 # requires-python = ">=3.11"
-# dependencies = ["torch>=2.11", "gymnasium>=1.1", "tyro>=1.0", "numpy>=2.0"]
+# dependencies = ["torch>=2.11", "gymnasium>=1.1", "tyro>=1.0.1", "numpy>=2.0"]
 # ///
 """Soft Actor-Critic with a learned temperature (Haarnoja et al. 2018, arXiv:1812.05905).
 

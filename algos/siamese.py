@@ -1,6 +1,6 @@
 # /// script
 # requires-python = ">=3.11"
-# dependencies = ["torch>=2.11", "tyro>=1.0", "numpy>=2.0", "pillow>=10.1"]
+# dependencies = ["torch>=2.11", "tyro>=1.0.1", "numpy>=2.0", "pillow>=10.1"]
 # ///
 """Siamese networks (Bromley et al. 1993; Hadsell, Chopra and LeCun 2006; Koch, Zemel and Salakhutdinov 2015).
 

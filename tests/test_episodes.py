@@ -56,7 +56,8 @@ def test_endless_episodes_are_saved_and_capped_only_in_evaluation(script, capsys
 
 @each([ac, soft_q])
 def test_cliff_walking_ends(script):
-    assert script.train(tiny(script, env_id="CliffWalking-v1", eval_max_steps=50))["eval_return_mean"] <= -13
+    env_id = "CliffWalking-v1" if "CliffWalking-v1" in gym.registry else "CliffWalking-v0"
+    assert script.train(tiny(script, env_id=env_id, eval_max_steps=50))["eval_return_mean"] <= -13
 
 
 def test_a_time_limit_overrides_the_cap():

@@ -56,7 +56,11 @@ def saved_forms(grey):
     yield from [(grey, name, {}) for name in ("a.JPG", "a.jpeg", "a.pgm", "a.bmp", "a.webp", "a.tiff")]
     yield from [(grey.convert(mode, dither=Image.Dither.NONE), f"{mode}.png", {}) for mode in ("RGB", "RGBA")]
     yield from [(grey.quantize(), "palette.png", {}), (ink_on_nothing, "alpha.png", {}), (deep, "16.png", {})]
-    yield from [(deep, "16.pgm", {}), (turned, "turned.jpg", {"exif": exif}), (grey.resize((900, 700)), "big.jpg", {})]
+    yield from [
+        (deep.convert("I"), "16.pgm", {}),
+        (turned, "turned.jpg", {"exif": exif}),
+        (grey.resize((900, 700)), "big.jpg", {}),
+    ]
 
 
 def test_every_form_gives_the_picture_that_a_person_sees():
