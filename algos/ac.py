@@ -47,7 +47,7 @@ from torch import Tensor, nn
 class Config:
     gamma: float = 0.99  # discount γ
     baseline: bool = True  # subtract b(s), which lowers the gradient's variance and leaves its mean alone
-    ent_coef: float = 0.01  # β, the weight of the entropy bonus
+    ent_coef: float = 0.1  # β, the weight of the entropy bonus; with less, the policy may collapse early
     policy_lr: float = 3e-4  # learning rate of the actor
     q_lr: float = 3e-3  # learning rate of the critic
     anneal_lr: bool = True  # let both rates fall to zero over the run

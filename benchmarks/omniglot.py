@@ -53,7 +53,7 @@ def draw(tables: np.ndarray, rounds: list[Round], path: Path) -> None:
     figure = plt.figure(figsize=(10, 4.2), layout="constrained")
     grid = figure.add_gridspec(1, 2, width_ratios=(1.2, 1))
     left, right = figure.add_subfigure(grid[0]), figure.add_subfigure(grid[1])
-    left.suptitle("Queries (top) and their nearest candidates; green is the right one")
+    left.suptitle("Queries and their nearest candidates (green: right)")
     columns = left.subplots(4, 7).T
     for column, (queries, candidates), table in zip(columns, rounds[::3], tables[::3], strict=False):
         for axes, index in zip(column, [None, *table[0].argsort()], strict=False):
