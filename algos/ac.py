@@ -29,7 +29,7 @@ import shlex
 import signal
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack, closing, suppress
 from dataclasses import asdict, dataclass
 from importlib.util import find_spec
@@ -39,8 +39,10 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 import torch
+import torch.nn.functional as F
 import tyro
 from torch import Tensor, nn
+from torch.optim.adam import adam
 
 
 @dataclass
@@ -89,42 +91,36 @@ class Agent(nn.Module):
         self.config = config
         self.actor = Actor(obs_size, action_size, config)
         self.critic = mlp(obs_size, config.hidden, action_size)  # q(s, ·)
-        self.theta, self.w = list(self.actor.parameters()), list(self.critic.parameters())  # the paper's θ and w
-        groups: list[dict] = [dict(params=self.theta, lr=config.policy_lr), dict(params=self.w)]
-        self.optimizer = torch.optim.Adam(groups, config.q_lr, fused=True)
+        self.actor_adam = Adam(self.actor.parameters(), config.policy_lr)  # its descend(loss) steps these alone
+        self.critic_adam = Adam(self.critic.parameters(), config.q_lr)
 
     @torch.no_grad()
     def act(self, obs: Tensor) -> Tensor:
         return sample(self.actor(obs))
 
-    def gradients(self, s: Tensor, a: Tensor, r: Tensor, next_s: Tensor, d: Tensor) -> dict[str, Tensor]:
-        """Give each network the gradient of its own loss on a batch. Return what is worth logging."""
+    def update(self, s: Tensor, a: Tensor, r: Tensor, next_s: Tensor, d: Tensor) -> dict[str, Tensor]:
+        """Learn from a batch. Return what is worth logging."""
         with torch.no_grad():
             y = r + self.config.gamma * (1 - d) * pick(self.critic(next_s), sample(self.actor(next_s)))
         all_q = self.critic(s)
         q = pick(all_q, a)
         q_loss = 0.5 * (q - y).square().mean()
-        q_loss.backward(inputs=self.w)
+        self.critic_adam.descend(q_loss)
 
         log_pi = self.actor(s)
         pi = log_pi.exp()
         advantage = q - (pi * all_q).sum(-1) if self.config.baseline else q
         entropy = -(pi * log_pi).sum(-1)
         actor_loss = -(advantage.detach() * pick(log_pi, a) + self.config.ent_coef * entropy).mean()
-        actor_loss.backward(inputs=self.theta)
+        self.actor_adam.descend(actor_loss)
 
         logs = dict(q_values=q, value_loss=q_loss, policy_loss=actor_loss, entropy=entropy)
         return {name: value.detach() for name, value in logs.items()}
 
-    def update(self, *batch: Tensor) -> dict[str, Tensor]:
-        self.optimizer.zero_grad()
-        logs = self.gradients(*batch)
-        self.optimizer.step()
-        return logs
-
     def anneal(self, progress: float) -> None:
-        for group, rate in zip(self.optimizer.param_groups, (self.config.policy_lr, self.config.q_lr), strict=True):
-            group["lr"] = rate * (1 - progress) if self.config.anneal_lr else rate
+        if self.config.anneal_lr:
+            self.actor_adam.rate.fill_(self.config.policy_lr * (1 - progress))
+            self.critic_adam.rate.fill_(self.config.q_lr * (1 - progress))
 
 
 # ======================== The algorithm ends here. Below: running it on a task. ========================
@@ -148,13 +144,17 @@ class Args(Config):
     device: str = "auto"  # auto, cpu, cuda, cuda:1
     threads: int = 0  # CPU threads; 0 chooses by the size of the networks
     compile: bool = False  # faster updates after a warm-up; needs a C++ compiler
+    bf16: bool = False  # --compile, with the products of wide layers in bfloat16 if the hardware has it
+    cuda_graph: bool = False  # --compile, replayed as a CUDA graph; not yet tested on a GPU
     capture_video: bool = False  # record the first episode of each evaluation; needs moviepy
     tensorboard: bool = False  # also log for TensorBoard; needs tensorboard
 
 
 SCRIPT, FORMAT, WEIGHTS, EXPORTED, WATCHED, LOG_EVERY = "ac", 1, "policy.pt", "actor", "episodic_return", 1000
 MAY_BE_ZERO = "gamma|ent_coef|seed|eval_every|threads"
-MAY_CHANGE = "total_timesteps|run_dir|checkpoint_every|eval_.*|device|threads|compile|capture_video|tensorboard"
+MAY_CHANGE = (
+    "total_timesteps|run_dir|checkpoint_every|eval_.*|device|threads|compile|bf16|cuda_graph|capture_video|tensorboard"
+)
 
 
 def train(args: Args, make_env: Callable[..., gym.Env] | None = None) -> dict[str, float]:
@@ -164,18 +164,18 @@ def train(args: Args, make_env: Callable[..., gym.Env] | None = None) -> dict[st
         edges = [Edge(stack.enter_context(closing(open_env(args, make_env))), args) for _ in range(args.num_envs)]
         require(len({id(edge.env) for edge in edges}) == len(edges), "make_env must return a new environment each time")
         agent = Agent(edges[0].obs_size, edges[0].action_size, args).to(device)
-        agent.gradients = accelerate(agent.gradients, args)  # type: ignore[method-assign]
+        agent.act, agent.update = (accelerate(fn, args, device) for fn in (agent.act, agent.update))  # type: ignore[method-assign]
         facts = edges[0].spaces | dict(env_kwargs=json.loads(args.env_kwargs), make_env=bool(make_env))
         run = Run(args, facts, args.total_timesteps, agent, None, stack)
         obs = [edge.reset(run.step + index) for index, edge in enumerate(edges)]
         while run.step < args.total_timesteps:
             s = torch.stack(obs).to(device)
-            a = agent.act(s)
-            next_obs, reward, terminated, over = zip(*map(Edge.step, edges, a.tolist()), strict=True)
+            a = agent.act(s).tolist()
+            next_obs, reward, terminated, over = zip(*map(Edge.step, edges, a), strict=True)
             r, d = torch.tensor([reward, terminated], dtype=torch.float32, device=device)  # d ignores time limits
             agent.anneal(run.step / args.total_timesteps)
-            logs, run.updates = agent.update(s, a, r, torch.stack(next_obs).to(device), d), run.updates + 1
-            obs, run.step = list(next_obs), run.step + args.num_envs
+            logs = agent.update(s, torch.tensor(a, device=device), r, torch.stack(next_obs).to(device), d)
+            obs, run.step, run.updates = list(next_obs), run.step + args.num_envs, run.updates + 1
             for index, edge in enumerate(edges):
                 if over[index]:
                     run.log("charts/", edge.episode)
@@ -271,6 +271,25 @@ def evaluate(run: "Run", make_env: Callable[..., gym.Env] | None) -> dict[str, f
     return {"eval_return_mean": float(np.mean(returns)), "eval_return_std": float(np.std(returns))}
 
 
+class Adam(nn.Module):
+    """torch.optim.AdamW without its bookkeeping, which can take longer than the step and does not compile whole."""
+
+    def __init__(self, weights: Iterable[Tensor], rate: float, decay: float = 0.0) -> None:
+        super().__init__()
+        self.weights, self.decay, self.rate = list(weights), decay, nn.Buffer(torch.tensor(rate), persistent=False)
+        self.m, self.v = ([nn.Parameter(torch.zeros_like(w), requires_grad=False) for w in self.weights] for _ in "mv")
+        self.t = [nn.Parameter(torch.zeros(()), requires_grad=False) for _ in self.weights]
+        self.state = nn.ParameterList(self.m + self.v + self.t)  # so that it is saved and moved with the agent
+
+    def descend(self, loss: Tensor) -> None:
+        pairs = zip(torch.autograd.grad(loss, self.weights), self.weights, strict=True)
+        slopes = [g if g.stride() == w.stride() else torch.empty_like(w).copy_(g) for g, w in pairs]  # as fused needs
+        lists: Any = self.weights, slopes, self.m, self.v, [], self.t
+        usual: Any = dict(beta1=0.9, beta2=0.999, eps=1e-8, amsgrad=False, maximize=False, decoupled_weight_decay=True)
+        with torch.no_grad():  # the compiler does its own fusing
+            adam(*lists, lr=self.rate, weight_decay=self.decay, fused=not torch.compiler.is_compiling(), **usual)
+
+
 class RunError(ValueError):
     """A problem that the user can fix. The command line shows it as one line."""
 
@@ -295,6 +314,8 @@ def set_up(args: Args, batch_size: int, stack: ExitStack) -> torch.device:
     gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
     devices = ["cuda", *gpus, "cpu"] if torch.cuda.is_available() else ["cpu"]
     require(args.device in ["auto", *devices], f"--device {args.device} is not available; there is {devices}")
+    device = torch.device(devices[0] if args.device == "auto" else args.device)
+    require(device.type == "cuda" or not args.cuda_graph, "--cuda-graph needs a GPU; on the CPU, use --compile")
     for seed_with in (random.seed, np.random.seed, torch.manual_seed):
         seed_with(derive_seed(args.seed))
 
@@ -308,16 +329,42 @@ def set_up(args: Args, batch_size: int, stack: ExitStack) -> torch.device:
         matmul.fp32_precision = "bf16"  # without AMX, products stay float32 but go to oneDNN: twice as fast on AMD
     torch.set_flush_denormal(True)
     torch.empty(30 << 20, dtype=torch.uint8)  # once it has freed this, glibc keeps memory instead of remapping it
-    return torch.device(devices[0] if args.device == "auto" else args.device)
+    return device
 
 
-def accelerate(fn: Callable[..., Any], args: Args) -> Callable[..., Any]:
-    """With --compile, the losses and their backward passes become one graph."""
-    if not args.compile:
+def accelerate(fn: Callable[..., Any], args: Args, device: torch.device) -> Callable[..., Any]:
+    """With --compile, a function becomes one graph, backward passes and optimiser included."""
+    if not (args.compile or args.bf16 or args.cuda_graph):
         return fn
+    bf16 = args.bf16 and (device.type == "cuda" or torch.cpu.get_capabilities().get("avx512_bf16", False))
+
+    def rewritten(*batch: Tensor) -> Any:
+        with Layers(bf16):
+            return fn(*batch)
+
+    def recheck(guards: Any) -> list[bool]:  # on each call: inputs and settings, but not every layer and weight
+        return ["__self__" not in guard.name or isinstance(guard.value, int | float | str) for guard in guards]
+
     torch.compiler.reset()  # or earlier runs in this process would use up the limit on recompiling
     torch._dynamo.config.trace_autograd_ops = True
-    return torch.compile(fn, fullgraph=True, dynamic=False)
+    options: Any = dict(guard_filter_fn=recheck, fallback_random=True, pattern_matcher=False, size_asserts=False)
+    options["triton.cudagraphs"] = args.cuda_graph
+    return torch.compile(rewritten, fullgraph=True, dynamic=False, options=options)
+
+
+class Layers(torch.overrides.TorchFunctionMode):
+    """While compiling, this rewrites each layer's x w + bias in the form that runs fastest."""
+
+    def __init__(self, bf16: bool) -> None:
+        self.bf16 = bf16
+
+    def __torch_function__(self, op: Any, types: Any, inputs: Any = (), options: Any = None) -> Any:
+        if op not in (F.linear, torch.baddbmm) or inputs[2] is None:
+            return op(*inputs, **options or {})
+        bias, x, w = (inputs[2], inputs[0], inputs[1].T) if op is F.linear else inputs
+        if x.ndim == 1 or w.shape[-1] == 1:  # as a plain sum, a thin product fuses with its neighbours
+            return (x * w.mT).sum(-1, keepdim=x.ndim > 1) + bias
+        return ((x.bfloat16() @ w.bfloat16()).float() if self.bf16 and min(w.shape[-2:]) >= 128 else x @ w) + bias
 
 
 def load(run_dir: str | Path, name: str) -> dict[str, Any]:
@@ -370,7 +417,6 @@ class Run:
             saved = load(self.dir, "checkpoint.pt")  # mapped, so the buffer is never in memory twice
             self.step, self.updates, self.seconds = saved["step"], saved["updates"], saved["seconds"]
             agent.load_state_dict(saved["agent"])
-            agent.optimizer.load_state_dict(agent.optimizer.state_dict() | {"state": copy.deepcopy(saved["moments"])})
             if self.buffer and self.step < self.total:
                 self.buffer.added = self.step
                 torch._foreach_copy_(self.buffer.filled(), saved["buffer"])
@@ -378,8 +424,8 @@ class Run:
             torch.set_rng_state(saved["rng"].clone())
         elif source := self.args.init_from:
             check_folder(source, **{x: settings[x] for x in settings if re.fullmatch("hidden|obs_.*|inputs", x)})
-            networks = {key: value for key, value in load(source, "checkpoint.pt")["agent"].items() if "." in key}
-            agent.load_state_dict(networks, strict=False)  # no temperature or counter: the flags set those
+            weights = load(source, "checkpoint.pt")["agent"]  # the networks alone: no temperature, counter or Adam
+            agent.load_state_dict({x: weights[x] for x in weights if "." in x and "adam" not in x}, strict=False)
         self.dir.mkdir(parents=True, exist_ok=True)
         versions = {x: sys.modules[x].__version__ for x in ("torch", "gymnasium", "numpy", "tyro") if x in sys.modules}
         settings = dict(script=SCRIPT, format=FORMAT, versions=versions) | settings
@@ -432,9 +478,9 @@ class Run:
         self.ticked = self.step
 
     def save(self) -> None:
-        state = dict(agent=self.agent.state_dict(), moments=self.agent.optimizer.state_dict()["state"])
+        state = dict(agent=self.agent.state_dict(), rng=torch.get_rng_state())
         require(all(x.isfinite().all() for x in state["agent"].values()), "a weight is NaN or inf: training diverged")
-        state |= dict(step=self.step, updates=self.updates, seconds=self.seconds, rng=torch.get_rng_state())
+        state |= dict(step=self.step, updates=self.updates, seconds=self.seconds)
         os.fsync(self.metrics.fileno())
         self.write("checkpoint.pt", state | {"buffer": self.buffer and self.buffer.filled()})
         self.export()

@@ -31,7 +31,7 @@ import sys
 import time
 import zipfile
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack, suppress
 from dataclasses import asdict, dataclass, replace
 from importlib.util import find_spec
@@ -43,6 +43,7 @@ import torch
 import torch.nn.functional as F
 import tyro
 from torch import Tensor, nn
+from torch.optim.adam import adam
 
 
 @dataclass
@@ -133,9 +134,9 @@ class Agent(nn.Module):
         super().__init__()
         self.config, self.encoders = config, nn.ModuleList(encoders)  # one encoder, or two if pseudo-Siamese
         self.encoders.threshold = nn.Buffer(torch.tensor(-1.0))  # "same" up to this distance; chosen after training
-        self.optimizer = torch.optim.AdamW(self.parameters(), config.lr, weight_decay=config.weight_decay, fused=True)
+        self.adam = Adam(self.encoders.parameters(), config.lr, config.weight_decay)  # descend(loss) takes one step
 
-    def gradients(self, left: Tensor, right: Tensor, labels: Tensor) -> dict[str, Tensor]:
+    def update(self, left: Tensor, right: Tensor, labels: Tensor) -> dict[str, Tensor]:
         """left[i] and right[i] are two examples of class labels[i]."""
         config, (first, *second) = self.config, self.encoders
         with torch.autocast(left.device.type, torch.bfloat16, enabled=config.bf16):
@@ -150,14 +151,8 @@ class Agent(nn.Module):
             loss = triplet(positive, distance, different, config.triplet_margin)
         else:
             loss = nce(positive, distance, different, config.temperature)
-        loss.backward()
+        self.adam.descend(loss)
         return {"loss": loss.detach()}
-
-    def update(self, *batch: Tensor) -> dict[str, Tensor]:
-        self.optimizer.zero_grad()
-        logs = self.gradients(*batch)
-        self.optimizer.step()
-        return logs
 
 
 # ======================== The algorithm ends here. Below: running it on a task. ========================
@@ -186,12 +181,13 @@ class Args(Config):
     device: str = "auto"  # auto, cpu, cuda, cuda:1
     threads: int = 0  # CPU threads; 0 chooses by the size of the networks
     compile: bool = False  # faster updates after a warm-up; needs a C++ compiler
+    cuda_graph: bool = False  # --compile, replayed as a CUDA graph; not yet tested on a GPU
     tensorboard: bool = False  # also log for TensorBoard; needs tensorboard
 
 
 SCRIPT, FORMAT, WEIGHTS, EXPORTED, WATCHED, LOG_EVERY = "siamese", 1, "encoder.pt", "encoders", "loss", 10
 MAY_BE_ZERO = "weight_decay|noise|distortion|seed|threads"
-MAY_CHANGE = "steps|data|test_data|ways|run_dir|checkpoint_every|device|threads|compile|bf16|tensorboard"
+MAY_CHANGE = "steps|data|test_data|ways|run_dir|checkpoint_every|device|threads|compile|cuda_graph|bf16|tensorboard"
 MAX_EXAMPLES, MAX_BYTES, TRIALS = 5_000_000, 32e9, 4_000
 IMAGES = r"(?i)[^.].*\.(png|jpe?g|jfif|bmp|webp|p[bgpn]m|gif|tiff?|hei[cf]|avif)"
 
@@ -215,13 +211,13 @@ def train(args: Args) -> dict[str, Any]:
         agent = Agent(encoders, replace(args, bf16=args.bf16 and native))
         agent.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
         if "rnn" not in branches:  # a GRU does not compile
-            agent.gradients = accelerate(agent.gradients, args)  # type: ignore[method-assign]
+            agent.update = accelerate(agent.update, args)  # type: ignore[method-assign]
         untrained = copy.deepcopy(agent.encoders)
         checksum = [zlib.crc32(x.contiguous().numpy().data) for x in (*training.views, training.labels)]
         run = Run(args, dict(inputs=kinds, training_data_checksum=checksum), args.steps, agent, None, stack)
         while run.step < args.steps:
             progress = (run.step + 0.5) / args.steps
-            agent.optimizer.param_groups[0]["lr"] = args.lr * min(progress / 0.05, (1 - progress) / 0.95)
+            agent.adam.rate.fill_(args.lr * min(progress / 0.05, (1 - progress) / 0.95))
             logs = agent.update(*draw_batch(training, args, device))
             run.step = run.updates = run.step + 1
             run.tick(logs, between_episodes=True)
@@ -523,6 +519,25 @@ def glyphs(classes: int = 600, examples: int = 12) -> dict[str, np.ndarray]:
     return {"x": pictures.byte().numpy(), "y": np.arange(classes).repeat(examples)}
 
 
+class Adam(nn.Module):
+    """torch.optim.AdamW without its bookkeeping, which can take longer than the step and does not compile whole."""
+
+    def __init__(self, weights: Iterable[Tensor], rate: float, decay: float = 0.0) -> None:
+        super().__init__()
+        self.weights, self.decay, self.rate = list(weights), decay, nn.Buffer(torch.tensor(rate), persistent=False)
+        self.m, self.v = ([nn.Parameter(torch.zeros_like(w), requires_grad=False) for w in self.weights] for _ in "mv")
+        self.t = [nn.Parameter(torch.zeros(()), requires_grad=False) for _ in self.weights]
+        self.state = nn.ParameterList(self.m + self.v + self.t)  # so that it is saved and moved with the agent
+
+    def descend(self, loss: Tensor) -> None:
+        pairs = zip(torch.autograd.grad(loss, self.weights), self.weights, strict=True)
+        slopes = [g if g.stride() == w.stride() else torch.empty_like(w).copy_(g) for g, w in pairs]  # as fused needs
+        lists: Any = self.weights, slopes, self.m, self.v, [], self.t
+        usual: Any = dict(beta1=0.9, beta2=0.999, eps=1e-8, amsgrad=False, maximize=False, decoupled_weight_decay=True)
+        with torch.no_grad():  # the compiler does its own fusing
+            adam(*lists, lr=self.rate, weight_decay=self.decay, fused=not torch.compiler.is_compiling(), **usual)
+
+
 class RunError(ValueError):
     """A problem that the user can fix. The command line shows it as one line."""
 
@@ -547,6 +562,8 @@ def set_up(args: Args, batch_size: int, stack: ExitStack) -> torch.device:
     gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
     devices = ["cuda", *gpus, "cpu"] if torch.cuda.is_available() else ["cpu"]
     require(args.device in ["auto", *devices], f"--device {args.device} is not available; there is {devices}")
+    device = torch.device(devices[0] if args.device == "auto" else args.device)
+    require(device.type == "cuda" or not args.cuda_graph, "--cuda-graph needs a GPU; on the CPU, use --compile")
     for seed_with in (random.seed, np.random.seed, torch.manual_seed):
         seed_with(derive_seed(args.seed))
 
@@ -560,16 +577,16 @@ def set_up(args: Args, batch_size: int, stack: ExitStack) -> torch.device:
         matmul.fp32_precision = "bf16"  # without AMX, products stay float32 but go to oneDNN: twice as fast on AMD
     torch.set_flush_denormal(True)
     torch.empty(30 << 20, dtype=torch.uint8)  # once it has freed this, glibc keeps memory instead of remapping it
-    return torch.device(devices[0] if args.device == "auto" else args.device)
+    return device
 
 
 def accelerate(fn: Callable[..., Any], args: Args) -> Callable[..., Any]:
-    """With --compile, the losses and their backward passes become one graph."""
-    if not args.compile:
+    """With --compile, a function becomes one graph, backward passes and optimiser included."""
+    if not (args.compile or args.cuda_graph):
         return fn
     torch.compiler.reset()  # or earlier runs in this process would use up the limit on recompiling
     torch._dynamo.config.trace_autograd_ops = True
-    return torch.compile(fn, fullgraph=True, dynamic=False)
+    return torch.compile(fn, fullgraph=True, dynamic=False, mode="reduce-overhead" if args.cuda_graph else None)
 
 
 def load(run_dir: str | Path, name: str) -> dict[str, Any]:
@@ -622,7 +639,6 @@ class Run:
             saved = load(self.dir, "checkpoint.pt")  # mapped, so the buffer is never in memory twice
             self.step, self.updates, self.seconds = saved["step"], saved["updates"], saved["seconds"]
             agent.load_state_dict(saved["agent"])
-            agent.optimizer.load_state_dict(agent.optimizer.state_dict() | {"state": copy.deepcopy(saved["moments"])})
             if self.buffer and self.step < self.total:
                 self.buffer.added = self.step
                 torch._foreach_copy_(self.buffer.filled(), saved["buffer"])
@@ -630,8 +646,8 @@ class Run:
             torch.set_rng_state(saved["rng"].clone())
         elif source := self.args.init_from:
             check_folder(source, **{x: settings[x] for x in settings if re.fullmatch("hidden|obs_.*|inputs", x)})
-            networks = {key: value for key, value in load(source, "checkpoint.pt")["agent"].items() if "." in key}
-            agent.load_state_dict(networks, strict=False)  # no temperature or counter: the flags set those
+            weights = load(source, "checkpoint.pt")["agent"]  # the networks alone: no temperature, counter or Adam
+            agent.load_state_dict({x: weights[x] for x in weights if "." in x and "adam" not in x}, strict=False)
         self.dir.mkdir(parents=True, exist_ok=True)
         versions = {x: sys.modules[x].__version__ for x in ("torch", "gymnasium", "numpy", "tyro") if x in sys.modules}
         settings = dict(script=SCRIPT, format=FORMAT, versions=versions) | settings
@@ -684,9 +700,9 @@ class Run:
         self.ticked = self.step
 
     def save(self) -> None:
-        state = dict(agent=self.agent.state_dict(), moments=self.agent.optimizer.state_dict()["state"])
+        state = dict(agent=self.agent.state_dict(), rng=torch.get_rng_state())
         require(all(x.isfinite().all() for x in state["agent"].values()), "a weight is NaN or inf: training diverged")
-        state |= dict(step=self.step, updates=self.updates, seconds=self.seconds, rng=torch.get_rng_state())
+        state |= dict(step=self.step, updates=self.updates, seconds=self.seconds)
         os.fsync(self.metrics.fileno())
         self.write("checkpoint.pt", state | {"buffer": self.buffer and self.buffer.filled()})
         self.export()

@@ -21,6 +21,7 @@ OWN = {  # these scripts have their own version of the piece
     "Edge.__init__": ["ac", "ddpg", "soft_q"],
     "Edge.translate": ["ac"],
     "evaluate": ["siamese"],
+    "accelerate": ["siamese"],
     "main": ["siamese"],
 }
 EXTENDED = {  # these have all the lines of the piece and some more; they are checked, but edited by hand
