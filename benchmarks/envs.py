@@ -1,4 +1,4 @@
-"""Two environments of our own. They also show how to bring yours: register it, and name its module.
+"""Environments of our own. They also show how to bring yours: register it, and name its module.
 
 python algos/soft_q.py --env-id benchmarks.envs:MultiGoal-v0
 """
@@ -45,6 +45,13 @@ class PixelPendulum(gym.ObservationWrapper):
         along = (self.up * cos + self.left * sin).clip(0, 1)
         distance = np.hypot(self.up - along * cos, self.left - along * sin)  # from each pixel to the rod
         return (255 * (2 - distance / 0.1).clip(0, 1)).astype(np.uint8)[..., None]
+
+
+def with_buttons(env_id: str) -> gym.Env:
+    """A continuous task for the discrete scripts: each button pushes one control to one of its limits."""
+    env: Any = gym.make(env_id)
+    pushes = np.concatenate([np.diag(env.action_space.low), np.diag(env.action_space.high)])
+    return gym.wrappers.TransformAction(env, pushes.__getitem__, gym.spaces.Discrete(len(pushes)))
 
 
 gym.register("MultiGoal-v0", f"{__name__}:MultiGoal", max_episode_steps=30)

@@ -1,56 +1,47 @@
-"""Steps per second beside Stable-Baselines3 and SBX, at the same work.
+"""Steps per second beside Stable-Baselines3 (SB3), SBX and rltools, at the same work.
 
-    python -m benchmarks.speed --script sac_v2 --size standard
+    python -m benchmarks.speed --scripts sac_v2 --sizes standard
 
-Each contender trains in its own process, through its public interface, with the same environment, layers,
-batch and threads, and one update of actor and critics per step. The environment is the stopwatch: it lets
-one contender at a time take a slice of steps, so that a noisy machine slows them all alike.
+Each contender trains in its own process, with the same environment, layers, batch and threads, and one update of
+every network per step. The environment is the stopwatch: it lets one contender at a time take a slice of steps,
+so that a noisy machine slows them all alike.
 """
 
-import importlib
-import multiprocessing
 import os
 import statistics
 import sys
-import tempfile
 import time
-from dataclasses import dataclass
 from multiprocessing.connection import Connection
+from pathlib import Path
 from typing import Any, Literal
 
 import gymnasium as gym
 import tyro
 
-RANDOM_STEPS, WARM_STEPS = 300, 100
-CONTENDERS = "plainrl", "plainrl --compile", "stable_baselines3", "sbx"
+from benchmarks import tables
+from benchmarks.contenders import Contender, launch
+from benchmarks.envs import PixelPendulum, with_buttons
 
-
-@dataclass(frozen=True)
-class Work:
-    env_id: str
-    hidden: int
-    batch: int
-    threads: int
-    slice_steps: int
-
-
-SIZES = {
-    "small": Work("Pendulum-v1", 64, 128, 1, 500),
-    "standard": Work("HalfCheetah-v5", 256, 256, 2, 200),
-    "large": Work("Humanoid-v5", 256, 256, 2, 150),
+RANDOM_STEPS, WARM_STEPS, ENVS = 300, 50, 16
+SIZES: dict[str, tuple[str, int, dict[str, Any]]] = {  # the task, the steps in a slice, and the settings
+    "small": ("Pendulum-v1", 120, dict(hidden=64, batch_size=128, threads=1)),
+    "standard": ("HalfCheetah-v5", 50, dict(hidden=256, batch_size=256, threads=2)),
+    "large": ("Humanoid-v5", 30, dict(hidden=256, batch_size=256, threads=2)),
+    "pixels": ("pixels", 12, dict(hidden=256, batch_size=64, threads=2, frames=3, buffer_size=5_000)),
 }
 
 
 class Stopwatch(gym.Wrapper):
     """After the warm-up and after each slice, report the time taken and wait for the next turn."""
 
-    def __init__(self, env: gym.Env, pipe: Connection, slice_steps: int, born: float) -> None:
+    def __init__(self, env: gym.Env, pipe: Connection, slice_steps: int, born: float, timed: list[gym.Env]) -> None:
         super().__init__(env)
-        self.pipe, self.slice_steps, self.start = pipe, slice_steps, born
+        self.pipe, self.slice_steps, self.start, self.timed = pipe, slice_steps, born, timed
         self.count = -RANDOM_STEPS - WARM_STEPS
 
     def step(self, action: Any) -> Any:
-        if self.count >= 0 and self.count % self.slice_steps == 0:
+        self.timed[:] = self.timed or [self]  # of a contender's environments, the first to step keeps the time
+        if self.timed[0] is self and self.count >= 0 and self.count % self.slice_steps == 0:
             self.pipe.send(time.time() - self.start)
             self.pipe.recv()
             self.start = time.time()
@@ -58,71 +49,80 @@ class Stopwatch(gym.Wrapper):
         return self.env.step(action)
 
 
-def train_ours(script: str, env: gym.Env, work: Work, steps: int, folder: str, compiled: bool) -> int:
-    module = importlib.import_module(f"algos.{script}")
-    args = module.Args(hidden=work.hidden, batch_size=work.batch, threads=work.threads, compile=compiled)
-    args.total_timesteps, args.learning_starts, args.run_dir, args.device = steps, RANDOM_STEPS, f"{folder}/run", "cpu"
-    envs = iter([env, gym.make(work.env_id)])  # the second one is for the final evaluation
-    return module.train(args, lambda: next(envs))["updates"]
-
-
-def train_peer(library: str, script: str, env: gym.Env, work: Work, steps: int) -> int:
-    import torch
-
-    torch.set_num_threads(work.threads)
-    algorithm = getattr(importlib.import_module(library), {"sac_v2": "SAC", "ddpg": "DDPG"}[script])
-    settings = dict(batch_size=work.batch, learning_starts=RANDOM_STEPS, train_freq=1, gradient_steps=1, device="cpu")
-    model = algorithm("MlpPolicy", env, policy_kwargs={"net_arch": [work.hidden] * 2}, seed=1, **settings)
-    return model.learn(steps)._n_updates
-
-
-def contend(name: str, script: str, work: Work, rounds: int, pipe: Connection, born: float) -> None:
+def contend(pipe: Connection, born: float, name: str, script: str, size: str, rounds: int) -> None:
+    (task, slice_steps, settings), timed = SIZES[size], list[gym.Env]()
     if hasattr(os, "sched_setaffinity"):  # JAX has no setting for threads: it uses the cores that it is given
-        os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[: work.threads])
-    steps = RANDOM_STEPS + WARM_STEPS + rounds * work.slice_steps + 1
-    with tempfile.TemporaryDirectory() as folder, open(os.devnull, "w") as sys.stdout:
-        os.environ.update(TORCHINDUCTOR_CACHE_DIR=f"{folder}/cache", JAX_PLATFORMS="cpu")  # a cold start
-        env = Stopwatch(gym.make(work.env_id), pipe, work.slice_steps, born)
-        if name.startswith("plainrl"):
-            pipe.send(train_ours(script, env, work, steps, folder, "--compile" in name))
-        else:
-            pipe.send(train_peer(name, script, env, work, steps))
+        os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[: settings["threads"]])
+    steps = RANDOM_STEPS + WARM_STEPS + rounds * slice_steps + 1
+    if script == "ac":
+        steps, settings = steps * ENVS, dict(hidden=settings["hidden"], threads=settings["threads"], num_envs=ENVS)
+    else:
+        settings = settings | dict(learning_starts=RANDOM_STEPS)
+        settings |= dict(alpha=0, exploration_updates=1) if script == "soft_q" else {}
+
+    def make_env() -> gym.Env:
+        make = with_buttons if script in ("ac", "soft_q") else gym.make
+        env = gym.wrappers.TimeLimit(PixelPendulum(64), 200) if task == "pixels" else make(task)
+        return Stopwatch(env, pipe, slice_steps, born, timed)
+
+    pipe.send(Contender(name, script, settings, steps).train(make_env))
 
 
-def take_turn(pipe: Connection) -> float:
+def field(script: str, size: str) -> list[str]:
+    """Who takes part. SBX has no A2C, and no DDPG for images. At width 64, --bf16 is --compile."""
+    ours = ["", " --compile"] if size == "small" else ["", " --bf16"]
+    ours[1:1] = [" --compile"] if (script, size) == ("sac_v2", "standard") else []
+    peers = ["SB3"] if script == "ac" or size == "pixels" else ["SB3", "SBX"] + ["rltools"] * (script == "sac_v2")
+    return [f"plainrl{flag}" for flag in ours] + peers
+
+
+def take_turn(pipe: Connection) -> Any:
     pipe.send(None)
     return pipe.recv()
 
 
-def main(
-    script: Literal["sac_v2", "ddpg"] = "sac_v2",
-    size: Literal["small", "standard", "large"] = "standard",
-    rounds: int = 15,
-) -> None:
-    """Print a table of speeds, and of ratios as the median over the rounds with the range of the middle half."""
-    work, context, pipes, warm_up = SIZES[size], multiprocessing.get_context("spawn"), {}, {}
-    for name in CONTENDERS:
-        pipes[name], far_end = context.Pipe()
-        context.Process(target=contend, args=(name, script, work, rounds, far_end, time.time()), daemon=True).start()
-        far_end.close()
+def compare(script: str, size: str, rounds: int, names: list[str]) -> tables.Rows:
+    processes, pipes, warm_up = {}, {}, {}
+    for name in names:
+        processes[name], pipes[name] = launch(contend, name, script, size, rounds)
         warm_up[name] = pipes[name].recv()
-    seconds: dict[str, list[float]] = {name: [] for name in CONTENDERS}
+    seconds: dict[str, list[float]] = {name: [] for name in names}
     for turn in range(rounds):
-        for name in CONTENDERS[:: -1 if turn % 2 else 1]:
-            time.sleep(0.05)  # let the last contender's threads stop spinning
+        for name in names[:: -1 if turn % 2 else 1]:
+            time.sleep(0.02)  # let the last contender's threads stop spinning
             seconds[name].append(take_turn(pipes[name]))
     updates = {name: take_turn(pipe) for name, pipe in pipes.items()}
-    if len(set(updates.values())) != 1:
+    for process in processes.values():
+        process.join()
+    if len(set(updates.values()) - {None}) != 1:
         sys.exit(f"The contenders did not do the same work. Updates: {updates}")
-
-    print(f"{script}, {work}, {rounds} rounds, {updates['plainrl']} updates each\n")
-    print("| contender | steps/s | × Stable-Baselines3 | × SBX | warm-up |\n|---|---|---|---|---|")
+    steps, rows = SIZES[size][1] * (ENVS if script == "ac" else 1), []
     for name, own in seconds.items():
-        cells = [name, f"{work.slice_steps / statistics.median(own):.0f}"]
-        for peer in CONTENDERS[2:]:
-            low, median, high = statistics.quantiles([a / b for a, b in zip(seconds[peer], own, strict=True)])
-            cells.append(f"{median:.2f} ({low:.2f} to {high:.2f})" if peer != name else "1")
-        print("|", " | ".join(cells), f"| {warm_up[name]:.1f} s |")
+        row = dict(script=script, size=size, contender=name) | {"steps/s": f"{steps / statistics.median(own):.0f}"}
+        for peer in "SB3", "SBX", "rltools":
+            row[f"× {peer}"] = tables.ratio(seconds[peer], own) if peer in names and "plainrl" in name else ""
+        rows.append(row | {"warm-up": f"{warm_up[name]:.1f} s"})
+    return rows
+
+
+def main(
+    scripts: tuple[Literal["sac_v2", "ddpg", "soft_q", "ac"], ...] = ("sac_v2", "ddpg", "soft_q", "ac"),
+    sizes: tuple[Literal["small", "standard", "large", "pixels"], ...] = ("small", "standard", "large", "pixels"),
+    rounds: int = 15,
+    contenders: tuple[str, ...] = (),
+    csv: Path | None = None,
+) -> None:
+    """Print speeds, and ratios as the median over the rounds with the range of the middle half.
+
+    Args:
+        contenders: for example plainrl "plainrl --compile" SB3; by default, all that can do the work
+        csv: also keep the rows in this file
+    """
+    for script in scripts:
+        for size in sizes:
+            if size != "pixels" or script == "ddpg":
+                rows = compare(script, size, rounds, list(contenders) or field(script, size))
+                tables.show(rows, csv, ["script", "size", "contender"])
 
 
 if __name__ == "__main__":

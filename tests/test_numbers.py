@@ -42,10 +42,8 @@ def samples_after_training(q, alpha=1.0):
     agent = soft_q.Agent(1, 1, soft_q.Config(alpha=alpha, hidden=32, policy_lr=3e-3))
     agent.critic = Function(lambda s, a: q(a.squeeze(-1)))
     for step in range(1000):
-        agent.optimizer.param_groups[0]["lr"] = 5e-3 * (1 - step / 1000)
-        agent.optimizer.zero_grad()
-        agent.sampler_loss(torch.zeros(32, 1)).backward()
-        agent.optimizer.step()
+        agent.actor_adam.rate.fill_(5e-3 * (1 - step / 1000))
+        agent.actor_adam.descend(agent.sampler_loss(torch.zeros(32, 1)))
     return agent.act(torch.zeros(10_000, 1))
 
 
@@ -96,5 +94,5 @@ def test_contrastive_loss():
 def test_identical_inputs_give_finite_gradients(loss):
     config = siamese.Config(loss=loss, noise=0)
     agent = siamese.Agent([siamese.Encoder("mlp", [3], config)], config)
-    agent.gradients(torch.ones(2, 3), torch.ones(2, 3), torch.tensor([0, 1]))
-    assert all(weight.grad.isfinite().all() for weight in agent.parameters())
+    agent.update(torch.ones(2, 3), torch.ones(2, 3), torch.tensor([0, 1]))
+    assert all(weight.isfinite().all() for weight in agent.parameters())

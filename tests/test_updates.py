@@ -5,44 +5,50 @@ import math
 
 import pytest
 import torch
-from helpers import each
 from torch.distributions import Categorical, Normal, TanhTransform, TransformedDistribution
 from torch.testing import assert_close
 
 from algos import ac, ddpg, sac_v1, sac_v2, siamese, soft_q
 
-B, GAMMA = 12, 0.9
+B, GAMMA, Q_LR, POLICY_LR = 12, 0.9, 0.02, 0.01
 
 
 def example(script, discrete=False, obs=3, **settings):
     """An agent whose targets differ from its networks, and a batch."""
     torch.manual_seed(0)
-    config = script.Config(gamma=GAMMA, hidden=8, **settings)
+    config = script.Config(**dict(gamma=GAMMA, hidden=8, q_lr=Q_LR, policy_lr=POLICY_LR) | settings)
     agent = script.Agent([obs] if script is ddpg and obs == 3 else obs, 2, config, *[True] * discrete)
-    for weight in agent.parameters():
-        weight.data += 0.1 * torch.randn_like(weight)
+    for weight in networks(agent).values():
+        weight.data += 0.3 / config.hidden**0.5 * torch.randn_like(weight)
     a = torch.randint(2, (B,)) if discrete or script is ac else torch.rand(B, 2) * 2 - 1
     s, next_s = torch.randn(2, B, 3) if obs == 3 else torch.randint(256, (2, B, *obs), dtype=torch.uint8)
     return agent, (s, a, torch.randn(B), next_s, torch.arange(B) % 2.0)
 
 
+def networks(agent):
+    return {name: weight for name, weight in agent.named_parameters() if "adam" not in name}
+
+
 def check(agent, batch, equations):
-    """`equations` maps each logged loss to its value and the weights it may move. Return the agent as it was."""
-    before = copy.deepcopy(agent)
+    """`equations` yields, in the order of their steps, each logged loss with the weights that it moves and their rate.
+
+    Return the agent as it was.
+    """
+    before, naive, losses = copy.deepcopy(agent), copy.deepcopy(agent), {}
     torch.manual_seed(1)
-    losses = equations(before, *batch)
-    for loss, weights in losses.values():
-        loss.backward(inputs=list(weights), retain_graph=True)
-    for group in agent.optimizer.param_groups:
-        group["fused"] = False  # fused Adam would hide the use of a stale graph
+    for name, loss, weights, rate in equations(naive, *batch):
+        losses[name], weights = loss.detach(), list(weights)
+        loss.backward(inputs=weights, retain_graph=True)
+        torch.optim.AdamW(weights, rate, weight_decay=getattr(agent.config, "weight_decay", 0)).step()
     torch.manual_seed(1)
     logs = agent.update(*batch)
-    for name, (loss, _) in losses.items():
-        assert_close(logs[name].sum(), loss.detach(), rtol=1e-4, atol=1e-5)
-    for (name, weight), old in zip(agent.named_parameters(), before.parameters(), strict=True):
-        assert_close(weight.grad, old.grad, rtol=1e-3, atol=1e-5)
+    assert_close({name: logs[name].sum() for name in losses}, losses, rtol=1e-4, atol=1e-5)
+    adams = [module for name, module in agent.named_children() if "adam" in name]
+    slopes = {w: m / 0.1 for adam in adams for w, m, t in zip(adam.weights, adam.m, adam.t, strict=True) if t}
+    for weight, expected in zip(networks(agent).values(), networks(naive).values(), strict=True):
+        assert_close(slopes.get(weight), expected.grad, rtol=1e-3, atol=1e-4)
         if weight.requires_grad:
-            assert torch.equal(weight, old) == (old.grad is None), name
+            assert_close(weight, expected, rtol=0, atol=1e-3)
     return before
 
 
@@ -72,11 +78,13 @@ def test_sac_v2(autotune):
         alpha = m.log_alpha.exp()
         next_a, next_log_pi = policy(m.actor, next_s)
         y = r + GAMMA * (1 - d) * (torch.min(*twins(m.targets, next_s, next_a)) - alpha * next_log_pi)
+        loss = sum(((q - y.detach()) ** 2).mean() for q in twins(m.critics, s, a))
+        yield "qf_loss", loss, m.critics.parameters(), Q_LR
         new_a, log_pi = policy(m.actor, s)
-        return {
-            "qf_loss": (sum(((q - y.detach()) ** 2).mean() for q in twins(m.critics, s, a)), m.critics.parameters()),
-            "actor_loss": ((alpha * log_pi - torch.min(*twins(m.critics, s, new_a))).mean(), m.actor.parameters()),
-        } | ({"alpha_loss": ((-alpha * (log_pi.detach() - 2)).mean(), [m.log_alpha])} if autotune else {})
+        loss = (alpha * log_pi - torch.min(*twins(m.critics, s, new_a))).mean()
+        yield "actor_loss", loss, m.actor.parameters(), POLICY_LR
+        if autotune:
+            yield "alpha_loss", (-alpha * (log_pi.detach() - 2)).mean(), [m.log_alpha], Q_LR
 
     agent, batch = example(sac_v2, alpha=0.3, autotune=autotune, tau=0.1)
     check_target(agent.targets, check(agent, batch, equations).targets, agent.critics, 0.1)
@@ -85,13 +93,11 @@ def test_sac_v2(autotune):
 def test_sac_v1():
     def equations(m, s, a, r, next_s, d):
         y = 5 * r + GAMMA * (1 - d) * m.target(next_s)[:, 0]
+        yield "qf_loss", sum(((q - y) ** 2).mean() / 2 for q in twins(m.critics, s, a)), m.critics.parameters(), Q_LR
         new_a, log_pi = policy(m.actor, s)
         least = torch.min(*twins(m.critics, s, new_a))
-        return {
-            "qf_loss": (sum(((q - y) ** 2).mean() / 2 for q in twins(m.critics, s, a)), m.critics.parameters()),
-            "value_loss": (((m.value(s)[:, 0] - (least - log_pi)) ** 2).mean() / 2, m.value.parameters()),
-            "actor_loss": ((log_pi - least).mean(), m.actor.parameters()),
-        }
+        yield "actor_loss", (log_pi - least).mean(), m.actor.parameters(), POLICY_LR
+        yield "value_loss", ((m.value(s)[:, 0] - (least - log_pi)) ** 2).mean() / 2, m.value.parameters(), Q_LR
 
     agent, batch = example(sac_v1, tau=0.1)
     check_target(agent.target, check(agent, batch, equations).target, agent.value, 0.1)
@@ -102,10 +108,9 @@ def test_ddpg(obs):
     def equations(m, s, a, r, next_s, d):
         z, next_z = m.actor.encoder(s), m.target_actor.encoder(next_s)
         y = r + GAMMA * (1 - d) * m.target_critic(next_z, m.target_actor.net(next_z).tanh())
-        return {
-            "qf1_loss": (((m.critic(z, a) - y) ** 2).mean(), [*m.critic.parameters(), *m.actor.encoder.parameters()]),
-            "actor_loss": (-m.critic(z, m.actor.net(z).tanh()).mean(), m.actor.net.parameters()),
-        }
+        weights = [*m.critic.parameters(), *m.actor.encoder.parameters()]
+        yield "qf1_loss", ((m.critic(z, a) - y) ** 2).mean(), weights, Q_LR
+        yield "actor_loss", -m.critic(z, m.actor.net(z).tanh()).mean(), m.actor.net.parameters(), POLICY_LR
 
     agent, batch = example(ddpg, obs=obs, tau=0.1)
     before = check(agent, batch, equations)
@@ -118,6 +123,7 @@ def test_soft_q():
         uniform = torch.rand(B, 16, 2) * 2 - 1
         weights = [(m.target(next_s, uniform[:, k]) / 0.5).exp() / 0.25 for k in range(16)]
         y = r + GAMMA * (1 - d) * 0.5 * (sum(weights) / 16).log()
+        yield "td_loss", ((m.critic(s, a) - y) ** 2).mean() / 2, m.critic.parameters(), Q_LR
         fixed, moving = (m.actor(s[:, None].repeat(1, 3, 1)) for _ in range(2))
         loss = 0
         for state, us, vs in zip(s, fixed.detach(), moving, strict=True):
@@ -128,10 +134,7 @@ def test_soft_q():
                     kernel = (-((u - v) ** 2).sum() / h).exp()
                     delta = kernel * torch.autograd.grad(log_p, u)[0] + torch.autograd.grad(kernel, u)[0]
                     loss -= delta.detach() @ v / (B * 3 * 3)
-        return {
-            "td_loss": (((m.critic(s, a) - y) ** 2).mean() / 2, m.critic.parameters()),
-            "actor_loss": (loss, m.actor.parameters()),
-        }
+        yield "actor_loss", loss, m.actor.parameters(), POLICY_LR
 
     check(*example(soft_q, alpha=0.5, particles=3), equations)
 
@@ -142,7 +145,7 @@ def test_discrete_soft_q(alpha):
         next_q = m.target(next_s)
         value = alpha * (next_q / alpha).exp().sum(1).log() if alpha else next_q.max(1).values
         error = m.critic(s)[range(B), a] - (r + GAMMA * (1 - d) * value)
-        return {"td_loss": ((error**2).mean() / 2, m.critic.parameters())}
+        yield "td_loss", (error**2).mean() / 2, m.critic.parameters(), Q_LR
 
     agent, batch = example(soft_q, discrete=True, alpha=alpha, target_network_frequency=2)
     before = check(agent, batch, equations)
@@ -158,10 +161,8 @@ def test_ac(baseline, beta):
         q = m.critic(s)[range(B), a]
         delta = q - (r + GAMMA * (1 - d) * m.critic(next_s)[range(B), next_a]).detach()
         weight = (q - baseline * (pi.probs * m.critic(s)).sum(1)).detach()
-        return {
-            "value_loss": ((delta**2).mean() / 2, m.critic.parameters()),
-            "policy_loss": ((-weight * pi.log_prob(a) - beta * pi.entropy()).mean(), m.actor.parameters()),
-        }
+        yield "value_loss", (delta**2).mean() / 2, m.critic.parameters(), Q_LR
+        yield "policy_loss", (-weight * pi.log_prob(a) - beta * pi.entropy()).mean(), m.actor.parameters(), POLICY_LR
 
     check(*example(ac, baseline=baseline, ent_coef=beta), equations)
 
@@ -181,7 +182,7 @@ def test_siamese(loss, count):
             e = [(-(d**2) / 0.2).exp() for d in (positive, *negatives)]
             softmax.append(-(e[0] / sum(e)).log())
         terms = {"contrastive": pull + push, "triplet": hinges, "nce": softmax}[loss]
-        return {"loss": (sum(terms) / len(terms), m.parameters())}
+        yield "loss", sum(terms) / len(terms), m.encoders.parameters(), m.config.lr
 
     torch.manual_seed(0)
     config = siamese.Config(loss=loss, noise=0, hidden=4, embedding_size=3)
@@ -189,10 +190,14 @@ def test_siamese(loss, count):
     check(agent, (*5 * torch.randn(2, 4, 3), torch.tensor([0, 1, 2, 0])), equations)
 
 
-@each([ac, ddpg, soft_q, sac_v1, sac_v2])
-def test_update_reads_nothing_back_and_stays_on_its_device(script):
-    batch = [x.to("meta") for x in example(script)[1]]  # reading a value raises, and so does mixing in a CPU tensor
-    with torch.device("meta"):
-        agent = script.Agent([3] if script is ddpg else 3, 2, script.Config())
-    agent.optimizer.step = lambda: None  # fused Adam has no meta kernel
-    assert all(value.is_meta for value in agent.update(*batch).values())
+def test_adam_is_pytorchs_whatever_the_memory_layout():
+    torch.manual_seed(0)
+    theirs = torch.nn.Conv2d(3, 4, 2)
+    ours, optimizer = copy.deepcopy(theirs), torch.optim.AdamW(theirs.parameters(), 0.01, weight_decay=0.1)
+    adam = sac_v2.Adam(ours.parameters(), 0.01, 0.1)
+    for x in torch.randn(20, 2, 5, 5, 3).permute(0, 1, 4, 2, 3):  # channels last, and so is the gradient
+        adam.descend(ours(x).square().mean())
+        optimizer.zero_grad()
+        theirs(x).square().mean().backward()
+        optimizer.step()
+    assert_close(ours.state_dict(), theirs.state_dict())

@@ -30,7 +30,7 @@ def caught(script: str, right: str, wrong: str) -> bool:
             shutil.copytree(ROOT / name, Path(folder, name), ignore=shutil.ignore_patterns("__pycache__"))
         path = Path(folder, "algos", f"{script}.py")
         path.write_text(path.read_text(encoding="utf-8").replace(right, wrong), encoding="utf-8")
-        command = [sys.executable, "-m", "pytest", "-x", "tests/test_updates.py", "-k", f"{script} and not device"]
+        command = [sys.executable, "-m", "pytest", "-x", "tests/test_updates.py", "-k", script]
         return subprocess.run(command, cwd=folder, capture_output=True).returncode == 1
 
 

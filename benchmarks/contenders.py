@@ -1,0 +1,131 @@
+"""The same training job for plainrl and for each peer, through their public interfaces.
+
+Settings go by the names of our flags. Each library is imported only when it is used, so that the time it takes counts.
+"""
+
+import importlib
+import multiprocessing
+import os
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+
+LIBRARIES = {"SB3": "stable_baselines3", "SBX": "sbx"}
+ALGORITHMS = {"sac_v2": "SAC", "ddpg": "DDPG", "soft_q": "DQN", "ac": "A2C"}
+
+
+@dataclass
+class Contender:
+    name: str  # "plainrl" with any speed flag, "SB3", "SBX" or "rltools"
+    script: str
+    settings: dict[str, Any]
+    steps: int
+    seed: int = 1
+
+    def train(self, make_env: Callable[[], gym.Env]) -> int | None:
+        """Return the number of updates, if the library tells. Meanwhile, self.act gives a batch's greedy actions."""
+        if self.name.startswith("plainrl"):
+            return self.train_ours(make_env)
+        return self.train_rltools(make_env) if self.name == "rltools" else self.train_baselines(make_env)
+
+    def train_ours(self, make_env: Callable[[], gym.Env]) -> int:
+        import torch
+
+        module: Any = importlib.import_module(f"algos.{self.script}")
+
+        class Watched(module.Agent):
+            def __init__(agent, *arguments: Any) -> None:
+                super().__init__(*arguments)
+                edge, exploit = module.Edge(make_env(), args), torch.no_grad()(agent.actor.exploit)
+                self.act = lambda obs: [edge.translate(action) for action in exploit(torch.from_numpy(obs))]
+
+        module.Agent, flags = Watched, {flag[2:]: True for flag in self.name.split()[1:]}
+        run = dict(total_timesteps=self.steps, seed=self.seed, run_dir=Path("run"), device="cpu", eval_episodes=1)
+        args = module.Args(**self.settings | flags | run)
+        return module.train(args, make_env)["updates"]
+
+    def train_baselines(self, make_env: Callable[[], gym.Env]) -> int:
+        import torch
+        from stable_baselines3.common.noise import NormalActionNoise
+        from stable_baselines3.common.vec_env import DummyVecEnv, VecFrameStack
+
+        given, layers = self.settings, self.settings.get("layers") or [self.settings["hidden"]] * 2
+        torch.set_num_threads(given["threads"])
+        env: Any = DummyVecEnv([make_env] * given.get("num_envs", 1))
+        same = "gamma", "tau", "batch_size", "learning_starts", "buffer_size", "ent_coef"
+        options = {name: given[name] for name in same if name in given} | dict(learning_rate=given.get("q_lr", 3e-4))
+        policy: dict[str, Any] = dict(net_arch=layers)
+        if self.script == "ac":
+            options |= dict(n_steps=given.get("n_steps", 1), use_rms_prop="n_steps" in given)
+            policy |= {} if "n_steps" in given else dict(activation_fn=torch.nn.ReLU)
+        else:
+            options |= dict(train_freq=1, gradient_steps=1)
+        if self.script == "ddpg":
+            zero = np.zeros(env.action_space.shape)
+            options["action_noise"] = NormalActionNoise(zero, zero + given.get("exploration_noise", 0.1))
+        if self.script == "soft_q":
+            options |= dict(exploration_initial_eps=0.05, exploration_final_eps=0.05, target_update_interval=200)
+            policy = dict(n_units=given["hidden"]) if self.name == "SBX" else policy
+        if pixels := "frames" in given:
+            env = VecFrameStack(env, given["frames"])
+            policy |= dict(features_extractor_class=our_encoder, share_features_extractor=True, normalize_images=False)
+        algorithm = getattr(importlib.import_module(LIBRARIES[self.name]), ALGORITHMS[self.script])
+        kind = "CnnPolicy" if pixels else "MlpPolicy"
+        model = algorithm(kind, env, policy_kwargs=policy, seed=self.seed, device="cpu", **options)
+        self.act = lambda obs: model.predict(obs, deterministic=True)[0]
+        return model.learn(self.steps)._n_updates
+
+    def train_rltools(self, make_env: Callable[[], gym.Env]) -> None:
+        from rltools import SAC
+
+        given, space = self.settings, make_env().action_space
+        options = dict(GAMMA=given.get("gamma", 0.99), OPTIMIZER_ALPHA=given.get("q_lr", 3e-4), STEP_LIMIT=self.steps)
+        for network in "ACTOR", "CRITIC":
+            options[f"{network}_BATCH_SIZE"], options[f"{network}_HIDDEN_DIM"] = given["batch_size"], given["hidden"]
+            options[f"{network}_POLYAK"] = 1 - given.get("tau", 0.005)
+
+        def scaled() -> gym.Env:
+            env = gym.wrappers.RescaleAction(make_env(), np.float32(-1), np.float32(1))  # type: ignore[arg-type]
+            env.reset(seed=self.seed)
+            return env
+
+        sac = SAC(scaled, enable_evaluation=False, N_WARMUP_STEPS=given["learning_starts"], **options)
+        state = sac.State(self.seed)
+        self.act = lambda obs: [space.high * state.action(one) for one in obs]  # type: ignore[attr-defined]
+        while not state.step():
+            pass
+
+
+def our_encoder(space: Any, **_: Any) -> Any:
+    from algos.ddpg import Encoder
+
+    encoder: Any = Encoder(*space.shape)
+    encoder.features_dim = encoder.features
+    return encoder
+
+
+def launch(job: Callable[..., Any], *arguments: Any) -> tuple[Any, Connection]:
+    """Start job(pipe, time of birth, *arguments) in a new process, with an empty folder and empty compiler caches."""
+    context, folder = multiprocessing.get_context("spawn"), tempfile.TemporaryDirectory()
+    pipe, far_end = context.Pipe()
+    process: Any = context.Process(target=live, args=(folder.name, job, far_end, time.time(), *arguments), daemon=True)
+    process.start()
+    process.folder = folder  # removed with the process
+    far_end.close()
+    return process, pipe
+
+
+def live(folder: str, job: Callable[..., Any], *arguments: Any) -> None:
+    os.chdir(folder)
+    os.environ.update(TMPDIR=folder, TORCHINDUCTOR_CACHE_DIR=f"{folder}/cache", JAX_PLATFORMS="cpu")
+    tempfile.tempdir = folder
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    job(*arguments)

@@ -1,0 +1,80 @@
+"""How near is an update to the time of its matrix products alone? At 256-256, batch 256, HalfCheetah's sizes.
+
+    python -m benchmarks.floor
+
+The products of one update are recorded, and replayed on the same tensors, in turns with the whole update. For the
+fast path these are the products that it leaves to the library, in their precision: thin ones count as overhead.
+"""
+
+import importlib
+import statistics
+import time
+from collections.abc import Callable
+from contextlib import ExitStack, nullcontext
+from functools import partial
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+import tyro
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from benchmarks import tables
+
+OBS, ACTIONS, BATCH = 17, 6, 256
+
+
+class Recorder(TorchDispatchMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.products: list[Callable[[], Any]] = []
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if op.overloadpacket.__name__ in ("mm", "addmm", "bmm", "baddbmm"):
+            a, b = (x.detach() for x in args[-2:])
+            self.products.append(partial(torch.mm if a.ndim == 2 else torch.bmm, a, b, out=a @ b))
+        return op(*args, **kwargs or {})
+
+
+def seconds(calls: list[Callable[[], Any]], repeats: int = 10) -> float:
+    start = time.perf_counter()
+    for call in calls * repeats:
+        call()
+    return (time.perf_counter() - start) / repeats
+
+
+def measure(script: str, fast: bool, threads: int, rounds: int) -> dict[str, str]:
+    module = importlib.import_module(f"algos.{script}")
+    args = module.Args(hidden=256, threads=threads, device="cpu", bf16=fast)
+    with ExitStack() as stack:
+        device = module.set_up(args, BATCH, stack)
+        agent = module.Agent([OBS] if script == "ddpg" else OBS, ACTIONS, args)
+        s, next_s = torch.randn(2, BATCH, OBS)
+        batch = s, torch.rand(BATCH, ACTIONS), torch.randn(BATCH), next_s, torch.zeros(BATCH)
+        bf16 = torch.cpu.get_capabilities().get("avx512_bf16", False)
+        with module.Layers(bf16) if fast else nullcontext(), Recorder() as recorder:
+            agent.update(*batch)
+        update = partial(module.accelerate(agent.update, args, device), *batch)
+        seconds([update])
+        whole, alone = zip(*((seconds([update]), seconds(recorder.products)) for _ in range(rounds)), strict=True)
+    row = dict(script=script, flags="--bf16" if fast else "none")
+    row |= {
+        "update": f"{1e3 * statistics.median(whole):.2f} ms",
+        "products": f"{1e3 * statistics.median(alone):.2f} ms",
+    }
+    return row | {"ratio": tables.ratio(whole, alone)}
+
+
+def main(
+    scripts: tuple[Literal["sac_v1", "soft_q", "sac_v2", "ddpg"], ...] = ("sac_v1", "soft_q", "sac_v2", "ddpg"),
+    threads: int = 2,
+    rounds: int = 15,
+    csv: Path | None = None,
+) -> None:
+    """Print the times, and their ratio as the median over the rounds with the range of the middle half."""
+    rows = [measure(script, fast, threads, rounds) for script in scripts for fast in (False, True)]
+    tables.show(rows, csv, ["script", "flags"])
+
+
+if __name__ == "__main__":
+    tyro.cli(main)
