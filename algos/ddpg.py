@@ -44,7 +44,7 @@ import torch
 import torch.nn.functional as F
 import tyro
 from torch import Tensor, nn
-from torch.optim.adam import adam
+from torch.optim.adamw import adamw
 
 
 @dataclass
@@ -135,7 +135,7 @@ class Agent(nn.Module):
         with torch.no_grad():
             y = r + self.config.gamma * (1 - d) * self.target_critic(next_s, self.target_actor(next_s))
         q = self.critic(s, a)
-        q_loss = (q - y).square().mean()
+        q_loss = F.mse_loss(q, y)
         self.critic_adam.descend(q_loss)
 
         s = s.detach()
@@ -370,18 +370,19 @@ class Adam(nn.Module):
 
     def __init__(self, weights: Iterable[Tensor], rate: float, decay: float = 0.0) -> None:
         super().__init__()
-        self.weights, self.decay, self.rate = list(weights), decay, nn.Buffer(torch.tensor(rate), persistent=False)
+        self.weights, self.decay = list(weights), decay
+        self.rate, self.t = nn.Buffer(torch.tensor(rate), persistent=False), nn.Buffer(torch.tensor(0.0))
         self.m, self.v = ([nn.Parameter(torch.zeros_like(w), requires_grad=False) for w in self.weights] for _ in "mv")
-        self.t = [nn.Parameter(torch.zeros(()), requires_grad=False) for _ in self.weights]
-        self.state = nn.ParameterList(self.m + self.v + self.t)  # so that it is saved and moved with the agent
+        self.moments = nn.ParameterList(self.m + self.v)  # so that they are saved and moved with the agent
 
     def descend(self, loss: Tensor) -> None:
         pairs = zip(torch.autograd.grad(loss, self.weights), self.weights, strict=True)
         slopes = [g if g.stride() == w.stride() else torch.empty_like(w).copy_(g) for g, w in pairs]  # as fused needs
-        lists: Any = self.weights, slopes, self.m, self.v, [], self.t
-        usual: Any = dict(beta1=0.9, beta2=0.999, eps=1e-8, amsgrad=False, maximize=False, decoupled_weight_decay=True)
-        with torch.no_grad():  # the compiler does its own fusing
-            adam(*lists, lr=self.rate, weight_decay=self.decay, fused=not torch.compiler.is_compiling(), **usual)
+        usual: Any = dict(lr=self.rate, beta1=0.9, beta2=0.999, eps=1e-8, amsgrad=False, maximize=False)
+        with torch.no_grad():
+            t, compiling = self.t.add_(1), torch.compiler.is_compiling()  # the compiler does its own fusing
+            step, counts = (adamw, [t - 1 for _ in slopes]) if compiling else (torch._fused_adamw_, [t] * len(slopes))
+            step(self.weights, slopes, self.m, self.v, [], counts, weight_decay=self.decay, **usual)
 
 
 class RunError(ValueError):

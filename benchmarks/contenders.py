@@ -3,6 +3,7 @@
 Settings go by the names of our flags. Each library is imported only when it is used, so that the time it takes counts.
 """
 
+import atexit
 import importlib
 import multiprocessing
 import os
@@ -76,7 +77,9 @@ class Contender:
             policy = dict(n_units=given["hidden"]) if self.name == "SBX" else policy
         if pixels := "frames" in given:
             env = VecFrameStack(env, given["frames"])
-            policy |= dict(features_extractor_class=our_encoder, share_features_extractor=True, normalize_images=False)
+            policy |= dict(
+                features_extractor_class=our_encoder(), share_features_extractor=True, normalize_images=False
+            )
         algorithm = getattr(importlib.import_module(LIBRARIES[self.name]), ALGORITHMS[self.script])
         kind = "CnnPolicy" if pixels else "MlpPolicy"
         model = algorithm(kind, env, policy_kwargs=policy, seed=self.seed, device="cpu", **options)
@@ -104,12 +107,16 @@ class Contender:
             pass
 
 
-def our_encoder(space: Any, **_: Any) -> Any:
+def our_encoder() -> type:
     from algos.ddpg import Encoder
 
-    encoder: Any = Encoder(*space.shape)
-    encoder.features_dim = encoder.features
-    return encoder
+    class Extractor(Encoder):
+        features_dim = Encoder.features
+
+        def __init__(self, space: gym.Space) -> None:
+            super().__init__(*space.shape or ())
+
+    return Extractor
 
 
 def launch(job: Callable[..., Any], *arguments: Any) -> tuple[Any, Connection]:
@@ -119,6 +126,7 @@ def launch(job: Callable[..., Any], *arguments: Any) -> tuple[Any, Connection]:
     process: Any = context.Process(target=live, args=(folder.name, job, far_end, time.time(), *arguments), daemon=True)
     process.start()
     process.folder = folder  # removed with the process
+    atexit.register(process.kill)  # even if the benchmark fails
     far_end.close()
     return process, pipe
 

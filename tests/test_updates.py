@@ -44,7 +44,7 @@ def check(agent, batch, equations):
     logs = agent.update(*batch)
     assert_close({name: logs[name].sum() for name in losses}, losses, rtol=1e-4, atol=1e-5)
     adams = [module for name, module in agent.named_children() if "adam" in name]
-    slopes = {w: m / 0.1 for adam in adams for w, m, t in zip(adam.weights, adam.m, adam.t, strict=True) if t}
+    slopes = {w: m / 0.1 for adam in adams if adam.t for w, m in zip(adam.weights, adam.m, strict=True)}
     for weight, expected in zip(networks(agent).values(), networks(naive).values(), strict=True):
         assert_close(slopes.get(weight), expected.grad, rtol=1e-3, atol=1e-4)
         if weight.requires_grad:
