@@ -57,7 +57,7 @@ def measure(script: str, fast: bool, threads: int, rounds: int) -> dict[str, str
         update = partial(module.accelerate(agent.update, args, device), *batch)
         seconds([update])
         whole, alone = zip(*((seconds([update]), seconds(recorder.products)) for _ in range(rounds)), strict=True)
-    row = dict(script=script, flags="--bf16" if fast else "none")
+    row = dict(script=script, threads=str(threads), flags="--bf16" if fast else "none")
     row |= {
         "update": f"{1e3 * statistics.median(whole):.2f} ms",
         "products": f"{1e3 * statistics.median(alone):.2f} ms",
@@ -66,14 +66,14 @@ def measure(script: str, fast: bool, threads: int, rounds: int) -> dict[str, str
 
 
 def main(
-    scripts: tuple[Literal["sac_v1", "soft_q", "sac_v2", "ddpg"], ...] = ("sac_v1", "soft_q", "sac_v2", "ddpg"),
-    threads: int = 2,
+    scripts: tuple[Literal["sac_v1", "soft_q", "sac_v2", "ddpg"], ...] = ("sac_v1", "soft_q"),
+    threads: tuple[int, ...] = (1, 2),
     rounds: int = 15,
     csv: Path | None = None,
 ) -> None:
     """Print the times, and their ratio as the median over the rounds with the range of the middle half."""
-    rows = [measure(script, fast, threads, rounds) for script in scripts for fast in (False, True)]
-    tables.show(rows, csv, ["script", "flags"])
+    rows = [measure(script, fast, n, rounds) for script in scripts for n in threads for fast in (False, True)]
+    tables.show(rows, csv, ["script", "threads", "flags"])
 
 
 if __name__ == "__main__":
