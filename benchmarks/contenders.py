@@ -74,7 +74,6 @@ class Contender:
             options["action_noise"] = NormalActionNoise(zero, zero + given.get("exploration_noise", 0.1))
         if self.script == "soft_q":
             options |= dict(exploration_initial_eps=0.05, exploration_final_eps=0.05, target_update_interval=200)
-            policy = dict(n_units=given["hidden"]) if self.name == "SBX" else policy
         if pixels := "frames" in given:
             env = VecFrameStack(env, given["frames"])
             policy |= dict(

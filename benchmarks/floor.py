@@ -1,4 +1,4 @@
-"""How near is an update to the time of its matrix products alone? At 256-256, batch 256, HalfCheetah's sizes.
+"""How near is an update to the time of its matrix products alone?
 
     python -m benchmarks.floor
 
@@ -13,7 +13,7 @@ from collections.abc import Callable
 from contextlib import ExitStack, nullcontext
 from functools import partial
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import torch
 import tyro
@@ -21,7 +21,12 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from benchmarks import tables
 
-OBS, ACTIONS, BATCH = 17, 6, 256
+SIZES = {
+    "small": (3, 1, 64, 128),
+    "standard": (17, 6, 256, 256),
+}  # observation, action, width and batch, as in speed.py
+CASES = [(script, "standard", threads) for script in ("sac_v1", "soft_q") for threads in (1, 2)]
+CASES += [(script, *size) for script in ("sac_v2", "ddpg") for size in (("small", 1), ("standard", 2))]
 
 
 class Recorder(TorchDispatchMode):
@@ -43,21 +48,21 @@ def seconds(calls: list[Callable[[], Any]], repeats: int = 10) -> float:
     return (time.perf_counter() - start) / repeats
 
 
-def measure(script: str, fast: bool, threads: int, rounds: int) -> dict[str, str]:
-    module = importlib.import_module(f"algos.{script}")
-    args = module.Args(hidden=256, threads=threads, device="cpu", bf16=fast)
+def measure(script: str, size: str, threads: int, fast: bool, rounds: int) -> dict[str, str]:
+    module, (obs, actions, hidden, n) = importlib.import_module(f"algos.{script}"), SIZES[size]
+    args = module.Args(hidden=hidden, threads=threads, device="cpu", bf16=fast)
     with ExitStack() as stack:
-        device = module.set_up(args, BATCH, stack)
-        agent = module.Agent([OBS] if script == "ddpg" else OBS, ACTIONS, args)
-        s, next_s = torch.randn(2, BATCH, OBS)
-        batch = s, torch.rand(BATCH, ACTIONS), torch.randn(BATCH), next_s, torch.zeros(BATCH)
+        device = module.set_up(args, n, stack)
+        agent = module.Agent([obs] if script == "ddpg" else obs, actions, args)
+        s, next_s = torch.randn(2, n, obs)
+        batch = s, torch.rand(n, actions), torch.randn(n), next_s, torch.zeros(n)
         bf16 = torch.cpu.get_capabilities().get("avx512_bf16", False)
         with module.Layers(bf16) if fast else nullcontext(), Recorder() as recorder:
             agent.update(*batch)
         update = partial(module.accelerate(agent.update, args, device), *batch)
         seconds([update])
         whole, alone = zip(*((seconds([update]), seconds(recorder.products)) for _ in range(rounds)), strict=True)
-    row = dict(script=script, threads=str(threads), flags="--bf16" if fast else "none")
+    row = dict(script=script, size=size, threads=str(threads), flags="--bf16" if fast else "none")
     row |= {
         "update": f"{1e3 * statistics.median(whole):.2f} ms",
         "products": f"{1e3 * statistics.median(alone):.2f} ms",
@@ -65,15 +70,10 @@ def measure(script: str, fast: bool, threads: int, rounds: int) -> dict[str, str
     return row | {"ratio": tables.ratio(whole, alone)}
 
 
-def main(
-    scripts: tuple[Literal["sac_v1", "soft_q", "sac_v2", "ddpg"], ...] = ("sac_v1", "soft_q"),
-    threads: tuple[int, ...] = (1, 2),
-    rounds: int = 15,
-    csv: Path | None = None,
-) -> None:
+def main(rounds: int = 9, csv: Path | None = None) -> None:
     """Print the times, and their ratio as the median over the rounds with the range of the middle half."""
-    rows = [measure(script, fast, n, rounds) for script in scripts for n in threads for fast in (False, True)]
-    tables.show(rows, csv, ["script", "threads", "flags"])
+    rows = [measure(script, size, threads, fast, rounds) for script, size, threads in CASES for fast in (False, True)]
+    tables.show(rows, csv, ["script", "size", "threads", "flags"])
 
 
 if __name__ == "__main__":

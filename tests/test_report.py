@@ -1,0 +1,104 @@
+"""benchmarks/report.py, and the published tables."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+from helpers import ROOT, train_toy
+
+pytest.importorskip("matplotlib")
+pytest.importorskip("scipy")
+
+from algos import sac_v2  # noqa: E402
+from benchmarks import publish, report, runs  # noqa: E402
+
+
+def stored(name, seed, score, **settings):
+    """A run of 4,000 steps whose episodes last 50 steps and return score + step."""
+    (folder := Path("runs", name)).mkdir(parents=True)
+    usual = dict(script="sac_v2", env_id="Pendulum-v1", total_timesteps=4000, gamma=0.99, threads=1, bf16=False)
+    (folder / "args.json").write_text(json.dumps(usual | dict(seed=seed, run_dir=name) | settings))
+    lines = [f"{step},charts/episodic_return,{(score or 0) + step}\n" for step in range(50, 4001, 50)]
+    (folder / "metrics.csv").write_text("".join(["step,name,value\n", *lines, "40"]))  # cut off in a row
+    if score is not None:
+        (folder / "result.json").write_text(json.dumps(dict(steps=4000, eval_return_mean=score)))
+
+
+def records():
+    return [runs.read_folder(folder) for folder in runs.find_folders(Path("runs"))]
+
+
+def test_only_runs_with_equal_settings_are_averaged():
+    stored("a", 1, 100)
+    stored("b", 2, 300, threads=4)
+    stored("a copy", 1, 100)
+    stored("c", 3, None)
+    stored("d", 1, 900, gamma=0.9)
+    stored("e", 1, 700, bf16=True)
+    rows = {row["script"]: row for row in report.table(records())}
+    assert {name: row["mean (95% interval)"] for name, row in rows.items()} == {
+        "sac_v2 gamma=0.99 bf16=False": "200 (100 to 300)",
+        "sac_v2 gamma=0.9 bf16=False": "900",
+        "sac_v2 gamma=0.99 bf16=True": "700",
+    }
+    assert rows["sac_v2 gamma=0.99 bf16=False"]["by seed"] == "1: 100; 2: 300; 3: unfinished"
+    assert len(report.curves(records()).axes[0].lines) == 3
+
+
+def test_a_curve_is_the_mean_return_of_each_span():
+    stored("a", 1, 100)
+    stored("b", 2, 300)
+    steps, values = report.curves(records()).axes[0].lines[0].get_data()
+    assert steps.tolist() == list(range(50, 4000, 100))
+    assert values.tolist() == list(range(275, 4200, 100))
+
+
+def test_the_interval_is_that_of_the_mean():
+    samples = np.random.default_rng(1).normal(5, 2, 400)
+    low, high = report.interval(samples)
+    assert low < samples.mean() < high and high - low == pytest.approx(2 * 1.96 * 2 / 20, rel=0.15)
+
+
+def test_published_scores_need_the_same_task_and_length():
+    stored("a", 1, None, env_id="Hopper-v5", total_timesteps=100_000)
+    stored("b", 1, None, env_id="Hopper-v5", total_timesteps=50_000)
+    stored("c", 1, None, env_id="Hopper-v5", total_timesteps=100_000, env_kwargs={"healthy_reward": 0})
+    assert [row["published"] for row in report.table(records())] == ["", "SimbaV2's SAC 1,103; Tianshou 2,613", ""]
+
+
+def test_an_extended_run_does_not_keep_its_old_score():
+    stored("a", 1, 100, total_timesteps=8000)
+    assert records()[0].score is None
+
+
+def test_a_csv_file_gathers_runs_and_gives_the_same_report():
+    stored("a", 1, 100)
+    stored("b", 2, None, env_id="$\\x$|")
+    for name in "ab":
+        report.main([Path("runs", name)], csv=Path("kept.csv"))
+    kept = runs.read_csv(Path("kept.csv"))
+    assert report.table(kept) == report.table(records()) and len(kept) == 2
+    assert np.array_equal(kept[1].curve, records()[0].curve)
+    report.main([Path("kept.csv")], Path("new/all.png"))
+    assert Path("new/all.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_one_run_gives_a_picture_of_all_that_it_logged(capsys):
+    train_toy(sac_v2, total_timesteps=100)
+    report.main([Path("run")])
+    assert "1: 3.000" in capsys.readouterr().out and Path("report.png").exists()
+    titles = [axis.get_title() for axis in report.one_run(Path("run")).axes]
+    assert titles[0] == "charts/episodic_return" and "losses/alpha" in titles
+
+
+@pytest.mark.parametrize("name, cause", [("nowhere", "holds no run folder"), ("other.csv", "not as the scripts")])
+def test_other_paths_are_refused(name, cause):
+    Path("other.csv").write_text("a,b\n1,2\n")
+    with pytest.raises(SystemExit, match=cause):
+        report.main([Path(name)])
+
+
+def test_the_docs_show_what_the_csv_files_hold():
+    page = (ROOT / "docs/results.md").read_text(encoding="utf-8")
+    assert page.count("<!-- table: ") == 6 and publish.with_tables(page) == page
