@@ -288,7 +288,7 @@ class Adam(nn.Module):
         with torch.no_grad():
             t, compiling = self.t.add_(1), torch.compiler.is_compiling()  # the compiler does its own fusing
             step, counts = (adamw, [t - 1 for _ in slopes]) if compiling else (torch._fused_adamw_, [t] * len(slopes))
-            step(self.weights, slopes, self.m, self.v, [], counts, weight_decay=self.decay, **usual)
+            step(self.weights, slopes, [*self.m], [*self.v], [], counts, weight_decay=self.decay, **usual)
 
 
 class RunError(ValueError):

@@ -35,7 +35,10 @@ class Contender:
         """Return the number of updates, if the library tells. Meanwhile, self.act gives a batch's greedy actions."""
         if self.name.startswith("plainrl"):
             return self.train_ours(make_env)
-        return self.train_rltools(make_env) if self.name == "rltools" else self.train_baselines(make_env)
+        if self.name in LIBRARIES:
+            return self.train_baselines(make_env)
+        self.train_rltools(make_env)
+        return None
 
     def train_ours(self, make_env: Callable[[], gym.Env]) -> int:
         import torch

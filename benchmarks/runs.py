@@ -90,7 +90,7 @@ def groups(records: list[Record]) -> list[list[Record]]:
 
 
 def labels(grouped: list[list[Record]]) -> list[str]:
-    """Each group's script, with the settings that set it apart from that script's others of the same task and length."""
+    """Each group's script, with the settings that set it apart from its others of the same task and length."""
     firsts, names = [group[0] for group in grouped], []
     for one in firsts:
         kind = one.task, one.steps, one.settings["script"]
