@@ -152,9 +152,7 @@ class Args(Config):
 
 SCRIPT, FORMAT, WEIGHTS, EXPORTED, WATCHED, LOG_EVERY = "ac", 1, "policy.pt", "actor", "episodic_return", 1000
 MAY_BE_ZERO = "gamma|ent_coef|seed|eval_every|threads"
-MAY_CHANGE = (
-    "total_timesteps|run_dir|checkpoint_every|eval_.*|device|threads|compile|bf16|cuda_graph|capture_video|tensorboard"
-)
+MAY_CHANGE = "total_.*|run_dir|checkpoint_every|eval_.*|device|threads|compile|bf16|cuda_graph|capture_.*|tensorboard"
 
 
 def train(args: Args, make_env: Callable[..., gym.Env] | None = None) -> dict[str, float]:
@@ -163,8 +161,8 @@ def train(args: Args, make_env: Callable[..., gym.Env] | None = None) -> dict[st
         device = set_up(args, args.num_envs, stack)
         edges = [Edge(stack.enter_context(closing(open_env(args, make_env))), args) for _ in range(args.num_envs)]
         require(len({id(edge.env) for edge in edges}) == len(edges), "make_env must return a new environment each time")
-        agent = Agent(edges[0].obs_size, edges[0].action_size, args).to(device)
-        agent.act, agent.update = (accelerate(fn, args, device) for fn in (agent.act, agent.update))  # type: ignore[method-assign]
+        agent: Any = Agent(edges[0].obs_size, edges[0].action_size, args).to(device)
+        agent.act, agent.update = (accelerate(fn, args, device) for fn in (agent.act, agent.update))
         facts = edges[0].spaces | dict(env_kwargs=json.loads(args.env_kwargs), make_env=bool(make_env))
         run = Run(args, facts, args.total_timesteps, agent, None, stack)
         obs = [edge.reset(run.step + index) for index, edge in enumerate(edges)]
@@ -277,16 +275,18 @@ class Adam(nn.Module):
     def __init__(self, weights: Iterable[Tensor], rate: float, decay: float = 0.0) -> None:
         super().__init__()
         self.weights, self.decay = list(weights), decay
-        self.rate, self.t = nn.Buffer(torch.tensor(rate), persistent=False), nn.Buffer(torch.tensor(0.0))
+        self.rate, self.t = nn.Buffer(torch.tensor(float(rate)), persistent=False), nn.Buffer(torch.tensor(0.0))
         self.m, self.v = ([nn.Parameter(torch.zeros_like(w), requires_grad=False) for w in self.weights] for _ in "mv")
         self.moments = nn.ParameterList(self.m + self.v)  # so that they are saved and moved with the agent
 
     def descend(self, loss: Tensor) -> None:
-        pairs = zip(torch.autograd.grad(loss, self.weights), self.weights, strict=True)
-        slopes = [g if g.stride() == w.stride() else torch.empty_like(w).copy_(g) for g, w in pairs]  # as fused needs
+        pairs = zip(
+            torch.autograd.grad(loss, self.weights), self.weights, strict=True
+        )  # laid out alike, for the kernel
+        slopes = [g if g.stride() == w.stride() else torch.empty_like(w).copy_(g) for g, w in pairs]
         usual: Any = dict(lr=self.rate, beta1=0.9, beta2=0.999, eps=1e-8, amsgrad=False, maximize=False)
         with torch.no_grad():
-            t, compiling = self.t.add_(1), torch.compiler.is_compiling()  # the compiler does its own fusing
+            t, compiling = self.t.add_(1), torch.compiler.is_compiling()  # the compiler fuses plain adamw by itself
             step, counts = (adamw, [t - 1 for _ in slopes]) if compiling else (torch._fused_adamw_, [t] * len(slopes))
             step(self.weights, slopes, [*self.m], [*self.v], [], counts, weight_decay=self.decay, **usual)
 

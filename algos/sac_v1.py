@@ -177,9 +177,7 @@ class Args(Config):
 
 SCRIPT, FORMAT, WEIGHTS, EXPORTED, WATCHED, LOG_EVERY = "sac_v1", 1, "policy.pt", "actor", "episodic_return", 100
 MAY_BE_ZERO = "gamma|learning_starts|seed|eval_every|threads"
-MAY_CHANGE = (
-    "total_timesteps|run_dir|checkpoint_every|eval_.*|device|threads|compile|bf16|cuda_graph|capture_video|tensorboard"
-)
+MAY_CHANGE = "total_.*|run_dir|checkpoint_every|eval_.*|device|threads|compile|bf16|cuda_graph|capture_.*|tensorboard"
 
 
 def train(args: Args, make_env: Callable[..., gym.Env] | None = None) -> dict[str, float]:
@@ -187,8 +185,8 @@ def train(args: Args, make_env: Callable[..., gym.Env] | None = None) -> dict[st
     with ExitStack() as stack:
         device = set_up(args, args.batch_size, stack)
         edge = Edge(stack.enter_context(closing(open_env(args, make_env))), args)
-        agent = Agent(edge.obs_size, edge.action_size, args).to(device)
-        agent.act, agent.update = (accelerate(fn, args, device) for fn in (agent.act, agent.update))  # type: ignore[method-assign]
+        agent: Any = Agent(edge.obs_size, edge.action_size, args).to(device)
+        agent.act, agent.update = (accelerate(fn, args, device) for fn in (agent.act, agent.update))
         buffer = Buffer(args, device, torch.zeros(edge.obs_size), edge.random_action())
         facts = edge.spaces | dict(env_kwargs=json.loads(args.env_kwargs), make_env=bool(make_env))
         run = Run(args, facts, args.total_timesteps, agent, buffer, stack)
@@ -333,16 +331,18 @@ class Adam(nn.Module):
     def __init__(self, weights: Iterable[Tensor], rate: float, decay: float = 0.0) -> None:
         super().__init__()
         self.weights, self.decay = list(weights), decay
-        self.rate, self.t = nn.Buffer(torch.tensor(rate), persistent=False), nn.Buffer(torch.tensor(0.0))
+        self.rate, self.t = nn.Buffer(torch.tensor(float(rate)), persistent=False), nn.Buffer(torch.tensor(0.0))
         self.m, self.v = ([nn.Parameter(torch.zeros_like(w), requires_grad=False) for w in self.weights] for _ in "mv")
         self.moments = nn.ParameterList(self.m + self.v)  # so that they are saved and moved with the agent
 
     def descend(self, loss: Tensor) -> None:
-        pairs = zip(torch.autograd.grad(loss, self.weights), self.weights, strict=True)
-        slopes = [g if g.stride() == w.stride() else torch.empty_like(w).copy_(g) for g, w in pairs]  # as fused needs
+        pairs = zip(
+            torch.autograd.grad(loss, self.weights), self.weights, strict=True
+        )  # laid out alike, for the kernel
+        slopes = [g if g.stride() == w.stride() else torch.empty_like(w).copy_(g) for g, w in pairs]
         usual: Any = dict(lr=self.rate, beta1=0.9, beta2=0.999, eps=1e-8, amsgrad=False, maximize=False)
         with torch.no_grad():
-            t, compiling = self.t.add_(1), torch.compiler.is_compiling()  # the compiler does its own fusing
+            t, compiling = self.t.add_(1), torch.compiler.is_compiling()  # the compiler fuses plain adamw by itself
             step, counts = (adamw, [t - 1 for _ in slopes]) if compiling else (torch._fused_adamw_, [t] * len(slopes))
             step(self.weights, slopes, [*self.m], [*self.v], [], counts, weight_decay=self.decay, **usual)
 

@@ -525,16 +525,18 @@ class Adam(nn.Module):
     def __init__(self, weights: Iterable[Tensor], rate: float, decay: float = 0.0) -> None:
         super().__init__()
         self.weights, self.decay = list(weights), decay
-        self.rate, self.t = nn.Buffer(torch.tensor(rate), persistent=False), nn.Buffer(torch.tensor(0.0))
+        self.rate, self.t = nn.Buffer(torch.tensor(float(rate)), persistent=False), nn.Buffer(torch.tensor(0.0))
         self.m, self.v = ([nn.Parameter(torch.zeros_like(w), requires_grad=False) for w in self.weights] for _ in "mv")
         self.moments = nn.ParameterList(self.m + self.v)  # so that they are saved and moved with the agent
 
     def descend(self, loss: Tensor) -> None:
-        pairs = zip(torch.autograd.grad(loss, self.weights), self.weights, strict=True)
-        slopes = [g if g.stride() == w.stride() else torch.empty_like(w).copy_(g) for g, w in pairs]  # as fused needs
+        pairs = zip(
+            torch.autograd.grad(loss, self.weights), self.weights, strict=True
+        )  # laid out alike, for the kernel
+        slopes = [g if g.stride() == w.stride() else torch.empty_like(w).copy_(g) for g, w in pairs]
         usual: Any = dict(lr=self.rate, beta1=0.9, beta2=0.999, eps=1e-8, amsgrad=False, maximize=False)
         with torch.no_grad():
-            t, compiling = self.t.add_(1), torch.compiler.is_compiling()  # the compiler does its own fusing
+            t, compiling = self.t.add_(1), torch.compiler.is_compiling()  # the compiler fuses plain adamw by itself
             step, counts = (adamw, [t - 1 for _ in slopes]) if compiling else (torch._fused_adamw_, [t] * len(slopes))
             step(self.weights, slopes, [*self.m], [*self.v], [], counts, weight_decay=self.decay, **usual)
 

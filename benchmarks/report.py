@@ -81,7 +81,7 @@ def curves(records: list[Record]) -> Figure:
         if len(group) > 1 and known.any():
             axis.fill_between(steps, *interval(values), color=colour, alpha=0.2, linewidth=0)
         if others := [float(row["score"]) for row in published(first)]:
-            axis.scatter([first.steps] * len(others), others, 24, colour, "x", clip_on=False)
+            axis.scatter([first.steps] * len(others), others, s=24, color=colour, marker="x", clip_on=False)
         axis.set_ylabel("loss" if first.settings["script"] == "siamese" else "training return (×: published)")
         axis.legend(fontsize="small", frameon=False)
     return figure
