@@ -59,7 +59,8 @@ def test_update_traces_as_one_graph_and_agrees(script, settings, no_code_generat
 
 
 @compiler
-def test_generated_code_agrees():
+def test_generated_code_agrees(monkeypatch):
+    monkeypatch.setattr(torch, "randn_like", lambda x: (7 * x.detach()).sin())  # torch 2.11 may swap two real draws
     check_agreement(sac_v2, {}, "cpu", compile=True)
 
 
