@@ -62,7 +62,7 @@ def draw(tables: np.ndarray, rounds: list[Round], path: Path) -> None:
             plt.setp(axes.spines.values(), color="tab:green" if index == 0 else "0.8", linewidth=2)
     axes, same = right.subplots(), np.eye(20, dtype=bool)
     for label, mask, colour in ("same character", same, "tab:green"), ("another of its alphabet", ~same, "0.4"):
-        axes.hist(tables[:, mask].ravel(), 49, (0, 2), density=True, alpha=0.6, label=label, color=colour)
+        axes.hist(tables[:, mask].ravel(), 49, range=(0, 2), density=True, alpha=0.6, label=label, color=colour)
     axes.set(xlabel="distance", yticks=[])
     axes.legend()
     plt.savefig(path, dpi=90)
