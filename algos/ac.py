@@ -670,14 +670,6 @@ class Run(ExitStack):
         self.callback(torch.set_flush_denormal, False)
         torch.set_flush_denormal(True)
         torch.empty(30 << 20, dtype=torch.uint8)  # having freed this, glibc keeps memory for reuse
-        if self.device == "cpu" and self.args.hidden > 128:
-            # On AMD, this switch sends float32 products to oneDNN, which is twice as fast.
-            matmul = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
-            self.callback(setattr, matmul, "fp32_precision", matmul.fp32_precision)
-            matmul.fp32_precision = "bf16"
-            probe = torch.eye(256) * 1.001
-            if not probe.equal(probe @ torch.eye(256)):  # on this CPU, it would round them
-                matmul.fp32_precision = "ieee"
 
     def make_env(self) -> gym.Env:
         video = {"render_mode": "rgb_array"} if self.args.capture_video else {}

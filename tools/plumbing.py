@@ -26,6 +26,7 @@ OWN = {  # these scripts have their own version of the piece
     "load_policy": ["ddpg", "soft_q"],
     "upgrade": ["ac", "ddpg"],
     "Run.open_env": ["ddpg"],
+    "Run.tune_cpu": ["ac"],  # its batches are too small to gain from oneDNN
 }
 OWN_IN_SIAMESE = {  # it has no episodes and no buffer, so its run folder is its own, smaller one
     "accelerate", "channels_first", "evaluate", "stored_args", "check_settings", "upgrade", "open_run", "main",
