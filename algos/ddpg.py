@@ -865,6 +865,8 @@ class Run(ExitStack):
     def tune_cpu(self) -> None:
         self.callback(torch.set_num_threads, torch.get_num_threads())
         torch.set_num_threads(self.args.threads or torch.get_num_threads())
+        for kind in np.float32, np.float64:
+            np.finfo(kind)  # older NumPy measures this once, and warns if denormals are flushed
         self.callback(torch.set_flush_denormal, False)
         torch.set_flush_denormal(True)
         torch.empty(30 << 20, dtype=torch.uint8)  # having freed this, glibc keeps memory for reuse
