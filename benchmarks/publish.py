@@ -17,6 +17,13 @@ SIDE_BY_SIDE = {  # for each table, its columns and their files
         "`--no-normalize --bf16`": "classic-raw-bf16",
     },
 }
+LEADING = [  # the rows of speed.csv that the page shows
+    ("sac_v2", "standard", "plainrl"),
+    ("sac_v2", "standard", "plainrl --bf16"),
+    ("ddpg", "standard", "plainrl"),
+    ("soft_q", "standard", "plainrl"),
+    ("ac", "small", "plainrl"),
+]
 
 
 def side_by_side(columns: dict[str, str]) -> tables.Rows:
@@ -39,9 +46,8 @@ def rows(name: str) -> tables.Rows:
     if "curves" in found[0]:
         return scores.table(runs.read_csv(RESULTS / f"{name}.csv"))
     if name == "speed":
-        order = [row["script"] for row in found]
-        ours = [row for row in found if row["contender"].startswith("plainrl")]
-        return sorted(ours, key=lambda row: order.index(row["script"]))
+        by_name = {(row["script"], row["size"], row["contender"]): row for row in found}
+        return [by_name[name] for name in LEADING]
     return found
 
 

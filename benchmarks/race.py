@@ -1,37 +1,51 @@
-"""Wall-clock from the start of a process to a target return, with imports and compilation counted.
+"""Seconds on one core from the start of a process to a good return: sac_plus.py against SBX and Stable-Baselines3.
 
-    python -m benchmarks.race
+    python -m benchmarks.race --tasks Hopper-v5 --out runs/race.csv
 
-Every so many steps the clock stops, and the greedy policy plays 20 episodes, the same for everyone. Each peer runs
-with its published settings and with our recipe's. The contenders take turns, seed by seed.
+Imports and compilation count. Now and then the clock stops, and the greedy policy plays the same episodes for everyone.
+Ours runs first. A peer is stopped once it has lost by a set factor. Repeat the command to go on.
 """
 
+import json
 import math
-import statistics
 import time
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import gymnasium as gym
 import numpy as np
 import tyro
 
-from benchmarks.helpers import tables
+from benchmarks.helpers import standings, tables
 from benchmarks.helpers.contenders import Contender, launch
-from benchmarks.recipe import RECIPES
+from benchmarks.helpers.standings import OURS, TARGETS
 
-RACES = {  # the task, the target, the steps between tests, and our recipe
-    "sac_v2": ("Pendulum-v1", -200, 250, "pendulum-quick"),
-    "ddpg": ("Pendulum-v1", -200, 250, "pendulum-quick"),
-    "ac": ("CartPole-v1", 475, 2_000, "cartpole-quick"),
-}
-ZOO: dict[str, dict[str, Any]] = {  # RL Baselines3 Zoo's settings for these tasks, which SBX shares
-    "sac_v2": dict(hidden=256, batch_size=256, q_lr=1e-3, learning_starts=100, threads=2),
-    "ddpg": dict(layers=[400, 300], batch_size=256, q_lr=1e-3, gamma=0.98, learning_starts=10_000, threads=2),
-    "ac": dict(hidden=64, num_envs=8, n_steps=5, q_lr=7e-4, ent_coef=0.0, threads=1),
-}
-RLTOOLS = dict(hidden=64, batch_size=100, q_lr=1e-3, learning_starts=100)  # its defaults, which are for Pendulum
+EVERY, EPISODES = 2_500, 10  # steps between tests, and the episodes of each
+MOST_STEPS = 1_000_000
+PEERS = (
+    "SBX CrossQ, our settings",
+    "SBX SAC, our settings",
+    "SBX CrossQ, published",
+    "SBX SAC, published",
+    "SB3 SAC, published",
+)
+
+
+def enter(entry: str, task: str, seed: int) -> Contender:
+    """The published settings are RL Baselines3 Zoo's, but for CrossQ's critics, which have SBX's default width."""
+    if entry == OURS:
+        return Contender("plainrl --bf16", "sac_plus", dict(threads=1), MOST_STEPS, seed)
+    library, algorithm = entry.partition(",")[0].split()
+    settings: dict[str, Any] = dict(threads=1, algorithm=algorithm, hidden=256, learning_starts=10_000)
+    if entry.endswith("our settings"):
+        entropy = -gym.spaces.flatdim(gym.make(task).action_space) / 2
+        n_steps = 1 if task.startswith("HalfCheetah") else 5  # as in sac_plus.py, 1 where nothing falls
+        own = dict(gamma=0.995, n_steps=n_steps, policy_delay=2, ent_coef="auto_0.02", target_entropy=entropy)
+        settings |= dict(q_lr=1e-3, batch_size=128, learning_starts=2_000, normalize=True, own=own)
+    elif algorithm == "CrossQ":
+        settings |= dict(q_lr=1e-3, learning_starts=5_000, layers=dict(pi=[256, 256], qf=[1024, 1024]))
+    return Contender(library, "sac_v2", settings, MOST_STEPS, seed)
 
 
 def score(contender: Contender, envs: list[gym.Env]) -> float:
@@ -46,73 +60,75 @@ def score(contender: Contender, envs: list[gym.Env]) -> float:
     return total / len(envs)
 
 
-def run(pipe: Connection, born: float, contender: Contender, limit: float) -> None:
-    """Send the seconds and the steps that the target took, or infinity if the limit comes first."""
-    (task, target, every, _), steps, stopped = RACES[contender.script], 0, 0.0
+def run(pipe: Connection, born: float, contender: Contender, task: str, target: float, limit: float) -> None:
+    """Send each test's seconds, steps and score, up to the first that reaches the target or passes the limit."""
+    steps, tests = 0, []
     envs: list[gym.Env] = []
 
     class Referee(gym.Wrapper):
         def step(self, action: Any) -> Any:
-            nonlocal steps, stopped
-            if (steps := steps + 1) % every == 0:
-                now = time.time()
-                envs[:] = envs or [gym.make(task) for _ in range(20)]
-                late = now - born - stopped > limit
-                if late or score(contender, envs) >= target:
-                    pipe.send((math.inf if late else now - born - stopped, steps))
+            nonlocal steps, born
+            steps += 1
+            seconds = time.time() - born
+            last = seconds > limit or steps == contender.steps
+            if last or steps % EVERY == 0:
+                envs[:] = envs or [gym.make(task) for _ in range(EPISODES)]
+                mean = score(contender, envs)
+                tests.append([round(seconds, 1), steps, round(mean, 1)])
+                if last or mean >= target:
+                    pipe.send(tests)
                     pipe.recv()  # until the process is ended
-                stopped += time.time() - now
+                born = time.time() - seconds  # the test took no time
             return self.env.step(action)
 
     contender.train(lambda: Referee(gym.make(task)))
 
 
-def entries(script: str) -> dict[tuple[str, str], dict[str, Any]]:
-    recipe = {name.replace("-", "_"): value for name, value in RECIPES[script][RACES[script][3]].items()}
-    ours = dict(threads=1) | {name: value for name, value in recipe.items() if name != "total_timesteps"}
-    field = {("plainrl", "recipe"): ours}
-    for peer in {"sac_v2": ["SB3", "SBX", "rltools"], "ddpg": ["SB3", "SBX"], "ac": ["SB3"]}[script]:
-        field |= {(peer, "recipe"): ours, (peer, "published"): RLTOOLS if peer == "rltools" else ZOO[script]}
-    return field
-
-
-def race(script: str, seeds: tuple[int, ...], limit: float) -> tables.Rows:
-    field, rows = entries(script), []
-    times: dict[tuple[str, str], list[float]] = {entry: [] for entry in field}
-    for seed in seeds:
-        for entry, settings in field.items():
-            if times[entry].count(math.inf) <= len(seeds) / 2:  # otherwise its median is past the limit already
-                process, pipe = launch(run, Contender(entry[0], script, settings, 500_000, seed), limit)
-                times[entry].append(pipe.recv()[0])
-                process.kill()
-                process.join()
-
-    def cell(seconds: float) -> str:
-        return f"{seconds:.1f}" if seconds < math.inf else f"over {limit:g}"
-
-    ours = statistics.median(times["plainrl", "recipe"])
-    for (name, settings_name), own in times.items():
-        median = statistics.median(own)
-        share = f"{ours / median:.2f}" if median < math.inf else f"under {ours / limit:.2f}"
-        row = dict(script=script, contender=name, settings=settings_name) | {"median, s": cell(median)}
-        rows.append(row | {"by seed": ", ".join(map(cell, own)), "ours ÷ theirs": "" if name == "plainrl" else share})
-    return rows
+def lap(contender: Contender, task: str, target: float, limit: float) -> list[list[float]]:
+    process, pipe = launch(run, contender, task, target, limit)
+    try:
+        return pipe.recv()
+    finally:
+        process.kill()
+        process.join()
 
 
 def main(
-    scripts: tuple[Literal["sac_v2", "ddpg", "ac"], ...] = ("sac_v2", "ddpg", "ac"),
-    seeds: tuple[int, ...] = (1, 2, 3, 4, 5),
-    limit: float = 15,
-    csv: Path | None = None,
+    tasks: tuple[str, ...] = tuple(TARGETS),
+    peers: tuple[str, ...] = PEERS,
+    seeds: tuple[int, ...] = (1, 2, 3),
+    out: Path = Path("runs/race.csv"),
+    picture: Path | None = None,
 ) -> None:
     """Print each contender's median time to the target.
 
     Args:
-        limit: seconds after which a run is stopped
-        csv: also keep the rows in this file
+        peers: those with our settings get twice our median time, and the published ones ten times
+        out: each run is kept in this file as it ends
+        picture: draw return against minutes here
     """
-    for script in scripts:
-        tables.show(race(script, seeds, limit), csv, ["script", "contender", "settings"])
+    for kind, given, known in ("--tasks", tasks, TARGETS), ("--peers", peers, PEERS):
+        if not set(given) <= set(known):
+            raise SystemExit(f"error: {kind} takes any of {list(known)}")
+    rows = tables.read(out) if out.exists() else []
+    for task in tasks:
+        for entry in OURS, *peers:
+            factor = 10 if entry.endswith("published") else 2
+            limit = math.inf if entry == OURS else factor * standings.median(standings.laps(rows, task, OURS))[0]
+            for seed in seeds:
+                laps = standings.laps(rows, task, entry)
+                lost = sum(not x.arrived for x in laps) > len(seeds) / 2  # then so has its median
+                if not lost and seed not in [x.seed for x in laps]:
+                    tests = lap(enter(entry, task, seed), task, TARGETS[task], limit)
+                    rows.append(dict(task=task, contender=entry, seed=seed, tests=json.dumps(tests)))
+                    tables.write(out, rows)
+                    print(f"{task}, {entry}, seed {seed}: {standings.laps(rows, task, entry)[-1]}", flush=True)
+    print(tables.markdown(standings.table(rows)))
+    if picture:
+        from benchmarks.helpers import pictures  # here, as each contender's process imports this file on its clock
+
+        picture.parent.mkdir(parents=True, exist_ok=True)
+        pictures.race(rows).savefig(picture, dpi=110)
 
 
 if __name__ == "__main__":

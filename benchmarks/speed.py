@@ -7,7 +7,6 @@ every network per step. The environment is the stopwatch: it lets one contender 
 so that a noisy machine slows them all alike.
 """
 
-import os
 import statistics
 import sys
 import time
@@ -24,10 +23,10 @@ from benchmarks.helpers.contenders import Contender, launch
 
 RANDOM_STEPS, WARM_STEPS, ENVS = 300, 50, 16
 SIZES: dict[str, tuple[str, int, dict[str, Any]]] = {  # the task, the steps in a slice, and the settings
-    "small": ("Pendulum-v1", 120, dict(hidden=64, batch_size=128, threads=1)),
-    "standard": ("HalfCheetah-v5", 50, dict(hidden=256, batch_size=256, threads=2)),
-    "large": ("Humanoid-v5", 30, dict(hidden=256, batch_size=256, threads=2)),
-    "pixels": ("pixels", 12, dict(hidden=256, batch_size=64, threads=2, frames=3, buffer_size=5_000)),
+    "small": ("Pendulum-v1", 120, dict(hidden=64, batch_size=128)),
+    "standard": ("HalfCheetah-v5", 50, dict(hidden=256, batch_size=256)),
+    "large": ("Humanoid-v5", 30, dict(hidden=256, batch_size=256)),
+    "pixels": ("pixels", 12, dict(hidden=256, batch_size=64, frames=3, buffer_size=5_000)),
 }
 
 
@@ -54,8 +53,6 @@ def contend(
 ) -> None:
     (task, slice_steps, settings), timed = SIZES[size], list[gym.Env]()
     settings = settings | dict(threads=threads)
-    if hasattr(os, "sched_setaffinity"):  # JAX has no setting for threads: it uses the cores that it is given
-        os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[: settings["threads"]])
     steps = RANDOM_STEPS + WARM_STEPS + rounds * slice_steps + 1
     if script == "ac":
         steps, settings = (steps * ENVS, dict(hidden=settings["hidden"], threads=settings["threads"], num_envs=ENVS))
@@ -76,7 +73,6 @@ def field(script: str, size: str, device: str) -> list[str]:
     if device != "cpu":
         return ["plainrl --device cpu", "plainrl", "plainrl --compile", "plainrl --cuda-graph", "SB3"]
     ours = ["", " --compile"] if size == "small" else ["", " --bf16"]
-    ours[1:1] = [" --compile"] if (script, size) == ("sac_v2", "standard") else []
     peers = ["SB3"] if script == "ac" or size == "pixels" else ["SB3", "SBX"] + ["rltools"] * (script == "sac_v2")
     return [f"plainrl{flag}" for flag in ours] + peers
 
@@ -107,8 +103,8 @@ def measure(
     return seconds, warm_up
 
 
-def compare(script: str, size: str, rounds: int, names: list[str], device: str) -> tables.Rows:
-    seconds, warm_up = measure(script, size, rounds, names, SIZES[size][2]["threads"], device)
+def compare(script: str, size: str, rounds: int, names: list[str], threads: int, device: str) -> tables.Rows:
+    seconds, warm_up = measure(script, size, rounds, names, threads, device)
     steps, rows = SIZES[size][1] * (ENVS if script == "ac" else 1), []
     for name, own in seconds.items():
         row = dict(script=script, size=size, contender=name) | {"steps/s": f"{steps / statistics.median(own):.0f}"}
@@ -124,6 +120,7 @@ def main(
     sizes: tuple[Literal["small", "standard", "large", "pixels"], ...] = ("small", "standard", "large", "pixels"),
     rounds: int = 15,
     contenders: tuple[str, ...] = (),
+    threads: int = 1,
     device: Literal["cpu", "cuda"] = "cpu",
     csv: Path | None = None,
 ) -> None:
@@ -131,13 +128,15 @@ def main(
 
     Args:
         contenders: for example plainrl "plainrl --compile" SB3; by default, all that can do the work
+        threads: for each contender; 1 is our scripts' default
         device: where plainrl and SB3 train
         csv: also keep the rows in this file
     """
     for script in scripts:
         for size in sizes:
             if size != "pixels" or script == "ddpg":
-                rows = compare(script, size, rounds, list(contenders) or field(script, size, device), device)
+                names = list(contenders) or field(script, size, device)
+                rows = compare(script, size, rounds, names, threads, device)
                 tables.show(rows, csv, ["script", "size", "contender"])
 
 

@@ -1,6 +1,7 @@
 """The same training job for plainrl and for each peer, through their public interfaces.
 
-Settings go by the names of our flags. Each library is imported only when it is used, so that the time it takes counts.
+Settings go by the names of our flags; for a peer, "algorithm", "layers" and its "own" arguments can be given too.
+Each library is imported only when it is used, so that the time it takes counts.
 """
 
 import atexit
@@ -35,6 +36,7 @@ class Contender:
 
     def train(self, make_env: Callable[[], gym.Env]) -> int | None:
         """Return the number of updates, if the library tells. Meanwhile, self.act gives a batch's greedy actions."""
+        use_cores(self.settings["threads"])
         if self.name.startswith("plainrl"):
             return self.train_ours(make_env)
         if self.name in LIBRARIES:
@@ -57,7 +59,7 @@ class Contender:
                     super().begin(settings)
                     policy = torch.no_grad()(run.policy)
                     convert = run.envs[0].action
-                    self.act = lambda obs: [*map(convert, policy(torch.from_numpy(obs)).numpy())]
+                    self.act = lambda obs: [*map(convert, policy(torch.from_numpy(obs).float()).numpy())]
 
             module.Run = Watched
         run = dict(total_timesteps=self.steps, seed=self.seed, run_dir=Path("run"), eval_episodes=1)
@@ -68,22 +70,24 @@ class Contender:
     def train_baselines(self, make_env: Callable[[], gym.Env]) -> int:
         import torch
         from stable_baselines3.common.noise import NormalActionNoise
-        from stable_baselines3.common.vec_env import DummyVecEnv, VecFrameStack
+        from stable_baselines3.common.vec_env import DummyVecEnv, VecFrameStack, VecNormalize
 
         given, layers = self.settings, self.settings.get("layers") or [self.settings["hidden"]] * 2
         torch.set_num_threads(given["threads"])
         env: Any = DummyVecEnv([make_env] * given.get("num_envs", 1))
-        same = "gamma", "tau", "batch_size", "learning_starts", "buffer_size", "ent_coef"
+        if given.get("normalize"):
+            env = VecNormalize(env, gamma=given["own"]["gamma"])
+        same = "batch_size", "learning_starts", "buffer_size"
         options = {name: given[name] for name in same if name in given} | dict(learning_rate=given.get("q_lr", 3e-4))
         policy: dict[str, Any] = dict(net_arch=layers)
         if self.script == "ac":
-            options |= dict(n_steps=given.get("n_steps", 1), use_rms_prop="n_steps" in given)
-            policy |= {} if "n_steps" in given else dict(activation_fn=torch.nn.ReLU)
+            options |= dict(n_steps=1, use_rms_prop=False)
+            policy |= dict(activation_fn=torch.nn.ReLU)
         else:
-            options |= dict(train_freq=1, gradient_steps=1)
+            options |= dict(train_freq=1, gradient_steps=1) | given.get("own", {})
         if self.script == "ddpg":
             zero = np.zeros(env.action_space.shape)
-            options["action_noise"] = NormalActionNoise(zero, zero + given.get("exploration_noise", 0.1))
+            options["action_noise"] = NormalActionNoise(zero, zero + 0.1)
         if self.script == "soft_q":
             options |= dict(exploration_initial_eps=0.05, exploration_final_eps=0.05, target_update_interval=200)
         if pixels := "frames" in given:
@@ -91,20 +95,22 @@ class Contender:
             policy |= dict(
                 features_extractor_class=our_encoder(), share_features_extractor=True, normalize_images=False
             )
-        algorithm = getattr(importlib.import_module(LIBRARIES[self.name]), ALGORITHMS[self.script])
+        library = importlib.import_module(LIBRARIES[self.name])
+        algorithm = getattr(library, given.get("algorithm", ALGORITHMS[self.script]))
         kind = "CnnPolicy" if pixels else "MlpPolicy"
         model = algorithm(kind, env, policy_kwargs=policy, seed=self.seed, device=self.device, **options)
-        self.act = lambda obs: model.predict(obs, deterministic=True)[0]
+        as_trained = env.normalize_obs if given.get("normalize") else np.asarray
+        self.act = lambda obs: model.predict(as_trained(obs), deterministic=True)[0]
         return model.learn(self.steps)._n_updates
 
     def train_rltools(self, make_env: Callable[[], gym.Env]) -> None:
         from rltools import SAC
 
-        given, space = self.settings, make_env().action_space
-        options = dict(GAMMA=given.get("gamma", 0.99), OPTIMIZER_ALPHA=given.get("q_lr", 3e-4), STEP_LIMIT=self.steps)
+        given = self.settings
+        options = dict(GAMMA=0.99, OPTIMIZER_ALPHA=3e-4, STEP_LIMIT=self.steps)
         for network in "ACTOR", "CRITIC":
             options[f"{network}_BATCH_SIZE"], options[f"{network}_HIDDEN_DIM"] = (given["batch_size"], given["hidden"])
-            options[f"{network}_POLYAK"] = 1 - given.get("tau", 0.005)
+            options[f"{network}_POLYAK"] = 0.995
 
         def scaled() -> gym.Env:
             env = gym.wrappers.RescaleAction(make_env(), np.float32(-1), np.float32(1))  # type: ignore[arg-type]
@@ -113,7 +119,6 @@ class Contender:
 
         sac = SAC(scaled, enable_evaluation=False, N_WARMUP_STEPS=given["learning_starts"], **options)
         state = sac.State(self.seed)
-        self.act = lambda obs: [space.high * state.action(one) for one in obs]  # type: ignore[attr-defined]
         while not state.step():
             pass
 
@@ -136,6 +141,12 @@ def our_encoder() -> type:
             super().__init__(*space.shape or ())
 
     return Extractor
+
+
+def use_cores(count: int) -> None:
+    """JAX has no setting for threads: it uses the cores that it is given."""
+    if hasattr(os, "sched_setaffinity"):
+        os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:count])
 
 
 def launch(job: Callable[..., Any], *arguments: Any) -> tuple[Any, Connection]:

@@ -1,4 +1,4 @@
-"""Learning curves of groups of runs, and a picture of all that one run logged."""
+"""Learning curves of groups of runs and of a race, and a picture of all that one run logged."""
 
 import math
 from pathlib import Path
@@ -9,9 +9,10 @@ from matplotlib import rcParams
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
 
-from . import runs
+from . import runs, standings
 from .runs import Record
 from .scores import interval, published
+from .tables import Rows
 
 COLOURS = {"sac_v2": "C0", "sac_v1": "C1", "ddpg": "C2", "soft_q": "C3", "sac_plus": "C4"}
 rcParams["text.parse_math"] = False  # names of tasks are text
@@ -46,6 +47,22 @@ def curves(records: list[Record]) -> Figure:
         if others := [float(row["score"]) for row in published(first)]:
             axis.scatter([first.steps] * len(others), others, s=24, color=colour, marker="x", clip_on=False)
         axis.set_ylabel("loss" if first.settings["script"] == "siamese" else "training return (×: published)")
+        axis.legend(fontsize="small", frameon=False)
+    return figure
+
+
+def race(rows: Rows) -> Figure:
+    """A line for each run, with a dot where it arrived."""
+    tasks, entries = (list(dict.fromkeys(row[name] for row in rows)) for name in ("task", "contender"))
+    figure, axes = panels(tasks)
+    for task, axis in zip(tasks, axes, strict=True):
+        axis.axhline(standings.TARGETS[task], color="grey", linestyle=":")
+        for index, entry in enumerate(entries):
+            for number, lap in enumerate(standings.laps(rows, task, entry)):
+                seconds, _, returns = np.array(lap.tests).T
+                style = dict(color=f"C{index}", linewidth=1, marker="o" if lap.arrived else "", markevery=[-1])
+                axis.plot(seconds / 60, returns, label=None if number else entry, **style)
+        axis.set(xlabel="minutes on one core", ylabel="return")
         axis.legend(fontsize="small", frameon=False)
     return figure
 
