@@ -68,7 +68,7 @@ class Args:
     seed: int = 1  # seeds the weights, the noise and the episodes
     total_timesteps: int = 15_000  # environment steps; suits Pendulum, MuJoCo needs 100_000
 
-    gamma: float = 0.995  # discount γ; at 0.99, speed can be worth a fall a second later
+    gamma: float = 0.99  # discount γ
     tau: float = 0.01  # how far the targets and the average move, each time that the actor does
     alpha: float = 0.02  # temperature α, at first
     autotune: bool = True  # learn α; without it, rewards are not normalised

@@ -29,7 +29,7 @@ from test_updates import example, optimizers
 from algos import sac_v2
 
 LEARNING = ["Gradient clipping", "A schedule", "Another optimizer", "Layer norm", "n-step returns"]
-SEED = "    seed: int = 1  # seeds the weights, the noise and the episodes\n"
+GAMMA = "    gamma: float = 0.99  # discount γ\n"
 
 
 def with_recipe(heading):
@@ -152,7 +152,7 @@ def test_flags_of_zero_and_below_and_one_for_the_activation(script):
     source = (ROOT / f"algos/{script.SCRIPT}.py").read_text(encoding="utf-8")
     actor = source.split("class Sampler" if script.SCRIPT == "soft_q" else "class Actor")[1]
     start = actor[: actor.index("\n    def forward")]
-    mine = edited(script, (SEED, SEED + flags), (start, start + choice))
+    mine = edited(script, (GAMMA, GAMMA + flags), (start, start + choice))
     result = train(mine, tanh=True)
     assert loaded_return(mine) == pytest.approx(result["eval_return_mean"])
     network = mine.load_policy("run", gym.make(mine.Args.env_id)).network

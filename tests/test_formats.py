@@ -11,14 +11,14 @@ import numpy as np
 import pytest
 import torch
 from gymnasium.spaces import Box, Discrete
-from helpers import ROOT, Toy, checkpoint, command, rows, snapshot, tiny, train_toy
+from helpers import ROOT, Toy, checkpoint, rows, snapshot, tiny, train_toy
 
 from algos import ac, ddpg, sac_plus, sac_v1, sac_v2, soft_q
 
 RUNS = {script.SCRIPT: (script, {}, {}) for script in (ac, ddpg, soft_q, sac_v1, sac_v2)} | {
     "dqn": (soft_q, dict(actions=Discrete(3)), dict(alpha=0, buffer_size=25)),
     "pixels": (ddpg, dict(observations=Box(0, 255, (32, 32), np.uint8)), dict(image_size=8, frames=2, buffer_size=25)),
-    "sac_plus": (sac_plus, dict(terminate=True), dict(buffer_size=25, gamma=0.99)),
+    "sac_plus": (sac_plus, dict(terminate=True), dict(buffer_size=25)),
 }
 FORMAT_1 = [name for name in RUNS if name != "sac_plus"]
 OLD_ADAMS = {  # for each weight's prefix, the name of its Adam in format 1; the first match counts
@@ -127,12 +127,3 @@ def test_a_stored_run_on_float_images_still_continues(monkeypatch):
         patch.setattr(sac_v2, "check_observations", lambda env: None)  # 0.1.1 flattened them
         sac_v2.train(tiny(sac_v2), make_env)
     assert sac_v2.train(tiny(sac_v2, total_timesteps=50), make_env)["steps"] == 50
-
-
-def test_the_same_command_continues_a_run_whose_default_has_changed(monkeypatch):
-    words = command(sac_plus)[1:]
-    monkeypatch.setattr("sys.argv", [*words, "--gamma", "0.99"])  # the default of 0.2.0
-    sac_plus.main()
-    monkeypatch.setattr("sys.argv", [*words, "--total-timesteps", "50"])
-    sac_plus.main()
-    assert checkpoint()["step"] == 50 and sac_plus.stored_args("run").gamma == 0.99 != sac_plus.Args.gamma

@@ -76,7 +76,7 @@ class Contender:
         torch.set_num_threads(given["threads"])
         env: Any = DummyVecEnv([make_env] * given.get("num_envs", 1))
         if given.get("normalize"):
-            env = VecNormalize(env, gamma=given["own"]["gamma"])
+            env = VecNormalize(env)
         same = "batch_size", "learning_starts", "buffer_size"
         options = {name: given[name] for name in same if name in given} | dict(learning_rate=given.get("q_lr", 3e-4))
         policy: dict[str, Any] = dict(net_arch=layers)
