@@ -6,13 +6,14 @@
 
 `diff sac_v2.py sac_plus.py` shows each change. The losses and equation numbers are sac_v2.py's.
 
-    batch norm in the critics, over (s, a) and (s', a') together    Bhatt et al. 2024 (CrossQ)
+    batch renormalisation in the critics                            Ioffe 2017; Bhatt et al. 2024
     weight decay, as large weights slow learning under batch norm   Palenicek et al. 2025
     n-step returns, in each episode that follows a termination      after Barth-Maron et al. 2018
     recent transitions are replayed more often                      after Wang and Ross 2019
     the actor and the targets move in every second update           Fujimoto et al. 2018 (TD3)
     α starts small, and the entropy's target is higher              Lee et al. 2025 (SimbaV2)
     every observation is standardised, even in sane units           Lee et al. 2025 (SimbaV2)
+    γ is higher, so that a fall is seen from further away
     the policy that is kept is a moving average of the actor        Polyak and Juditsky 1992
 
 Its defaults are one set for all tasks.
@@ -68,7 +69,7 @@ class Args:
     seed: int = 1  # seeds the weights, the noise and the episodes
     total_timesteps: int = 15_000  # environment steps; suits Pendulum, MuJoCo needs 100_000
 
-    gamma: float = 0.99  # discount γ
+    gamma: float = 0.995  # discount γ
     tau: float = 0.01  # how far the targets and the average move, each time that the actor does
     alpha: float = 0.02  # temperature α, at first
     autotune: bool = True  # learn α; without it, rewards are not normalised
@@ -149,7 +150,11 @@ class TwinLinear(nn.Module):
 
 
 class TwinNorm(nn.Module):
-    """Batch norm for each of the two critics. Outside training, it uses running statistics."""
+    """Batch renormalisation for each of the two critics, without the paper's limits on r and d.
+
+    Values always use the running statistics, so the targets and the actor see the Q that was
+    trained. Plain batch norm trains another Q, far off in rare states, and learning can collapse.
+    """
 
     def __init__(self, size: int) -> None:
         super().__init__()
@@ -160,14 +165,15 @@ class TwinNorm(nn.Module):
         self.variance = nn.Parameter(torch.ones(2, 1, size), requires_grad=False)
 
     def forward(self, x: Tensor) -> Tensor:
-        mean: Tensor = self.mean
-        variance: Tensor = self.variance
         if self.training:
             mean = x.mean(1, keepdim=True)
-            variance = (x - mean).square().mean(1, keepdim=True)
-            self.mean.lerp_(mean.detach(), 0.1)
-            self.variance.lerp_(variance.detach(), 0.1)
-        return (x - mean) * (self.scale * (variance + 1e-5).rsqrt()) + self.shift
+            centred = x - mean
+            variance = centred.square().mean(1, keepdim=True)
+            self.mean.lerp_(mean.detach(), 0.01)
+            self.variance.lerp_(variance.detach(), 0.01)
+            std = (variance + 1e-5).sqrt()
+            x = centred * (std.detach() / std) + mean.detach()  # x, with batch norm's gradient
+        return (x - self.mean) * (self.scale * (self.variance + 1e-5).rsqrt()) + self.shift
 
 
 class Critics(nn.Module):
@@ -219,8 +225,7 @@ class Agent(nn.Module):
             next_a, next_log_pi = self.actor.sample(next_s)
             next_q = self.targets(next_s, next_a).amin(0)
             y = r + self.args.gamma * (1 - d) * (next_q - self.log_alpha.exp() * next_log_pi)
-        # The targets are asked about (s', a'), so batch norm's statistics must cover those too.
-        q, _ = self.critics(torch.cat([s, next_s]), torch.cat([a, next_a])).chunk(2, dim=1)
+        q = self.critics(s, a)
         loss = (q - y).square().mean(1)
         loss.sum().backward()
         return dict(
@@ -251,7 +256,7 @@ class Agent(nn.Module):
         if self.updates % self.args.policy_frequency:
             return logs
 
-        self.critics.eval()  # or a gain for the whole batch would be normalised away
+        self.critics.eval()  # batch norm's gradient would hide a gain for the whole batch
         self.actor_optimizer.zero_grad()
         logs |= self.actor_backward(s)
         self.actor_optimizer.step()
@@ -321,6 +326,7 @@ class Buffer:
 def train(args: Args, make_env: MakeEnv = None) -> Scores:
     """Algorithm 1, then an evaluation. `make_env` takes the place of gym.make(args.env_id)."""
     with open_run(args, make_env) as run:  # however this block ends, the run is saved
+        require(args.batch_size > 1 or run.trained, "batch norm needs a --batch-size of 2 or more")
         env = run.open_env()
         agent = Agent(env.obs_size, env.action_size, args).to(run.device)
         buffer = Buffer(env.obs_size, env.action_size, args, run.device)

@@ -41,7 +41,7 @@ def enter(entry: str, task: str, seed: int) -> Contender:
     if entry.endswith("our settings"):
         entropy = -gym.spaces.flatdim(gym.make(task).action_space) / 2
         n_steps = 1 if task.startswith("HalfCheetah") else 5  # as in sac_plus.py, 1 where nothing falls
-        own = dict(n_steps=n_steps, policy_delay=2, ent_coef="auto_0.02", target_entropy=entropy)
+        own = dict(gamma=0.995, n_steps=n_steps, policy_delay=2, ent_coef="auto_0.02", target_entropy=entropy)
         settings |= dict(q_lr=1e-3, batch_size=128, learning_starts=2_000, normalize=True, own=own)
     elif algorithm == "CrossQ":
         settings |= dict(q_lr=1e-3, learning_starts=5_000, layers=dict(pi=[256, 256], qf=[1024, 1024]))

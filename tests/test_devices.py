@@ -32,6 +32,8 @@ def tracing_backward():
 
 def check_agreement(script, settings, device, **flags):
     agent, batch = example(script, q_lr=1e-3, policy_lr=1e-3, **settings)
+    if script is sac_plus:  # under batch norm some gradients are 0, and Adam would magnify their rounding
+        agent.critic_optimizer.param_groups[0]["eps"] = 1e-5
     eager, batch = copy.deepcopy(agent.to(device)), [x.to(device) for x in batch]
     script.accelerate(agent, script.Args(**flags), device)
     for seed in range(6):  # a CUDA graph is recorded on the second call, and replayed from the third

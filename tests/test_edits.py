@@ -29,7 +29,7 @@ from test_updates import example, optimizers
 from algos import sac_v2
 
 LEARNING = ["Gradient clipping", "A schedule", "Another optimizer", "Layer norm", "n-step returns"]
-GAMMA = "    gamma: float = 0.99  # discount γ\n"
+GAMMA = "  # discount γ\n"
 
 
 def with_recipe(heading):

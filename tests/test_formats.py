@@ -18,7 +18,7 @@ from algos import ac, ddpg, sac_plus, sac_v1, sac_v2, soft_q
 RUNS = {script.SCRIPT: (script, {}, {}) for script in (ac, ddpg, soft_q, sac_v1, sac_v2)} | {
     "dqn": (soft_q, dict(actions=Discrete(3)), dict(alpha=0, buffer_size=25)),
     "pixels": (ddpg, dict(observations=Box(0, 255, (32, 32), np.uint8)), dict(image_size=8, frames=2, buffer_size=25)),
-    "sac_plus": (sac_plus, dict(terminate=True), dict(buffer_size=25)),
+    "sac_plus": (sac_plus, dict(terminate=True), dict(buffer_size=25, gamma=0.99)),
 }
 FORMAT_1 = [name for name in RUNS if name != "sac_plus"]
 OLD_ADAMS = {  # for each weight's prefix, the name of its Adam in format 1; the first match counts
@@ -76,24 +76,42 @@ def test_training_goes_on_as_it_did(name, format):
     expected, old_rows = unpack(format, name)[name], rows(name)
     go_on(name, 50)
     assert rows(name)[: len(old_rows)] == old_rows
-    if "last_layer_at_step_50" in expected:  # 0.1.1 drew discrete actions in another way
+    # 0.1.1 drew discrete actions in another way, and sac_plus.py's update is free to improve.
+    if "last_layer_at_step_50" in expected and name != "sac_plus":
         assert last_layer(name) == pytest.approx(expected["last_layer_at_step_50"], abs=2e-6)
     assert go_on(name, 60)["steps"] == 60  # the same call still continues it
     assert RUNS[name][0].stored_args(name).normalize == (format == 2)
 
 
-@pytest.mark.parametrize("name", FORMAT_1)
-def test_format_1_keeps_its_weights_moments_and_buffer(name, monkeypatch):
+def restored(name, monkeypatch):
+    """The run as it is just before it goes on."""
+
     def look(run, settings):
         runs.append(run)
         raise InterruptedError
 
-    unpack(1)
-    runs, old = [], checkpoint(name)
+    runs = []
     monkeypatch.setattr(RUNS[name][0].Run, "begin", look)
     with pytest.raises(InterruptedError):
         go_on(name, 50)
-    agent, parts = runs[0].agent, runs[0].parts
+    return runs[0]
+
+
+def test_sac_plus_goes_on_from_all_that_was_stored(monkeypatch):
+    unpack(2, "sac_plus")
+    old, run = checkpoint("sac_plus"), restored("sac_plus", monkeypatch)
+    assert run.agent.updates == old["updates"] > 0
+    for name in "agent", "buffer", "normalizer":
+        torch.testing.assert_close(run.parts[name].state_dict(), old[name], rtol=0, atol=0)
+    for name in "actor_optimizer", "critic_optimizer":
+        torch.testing.assert_close(run.parts[name].state_dict()["state"], old[name]["state"], rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("name", FORMAT_1)
+def test_format_1_keeps_its_weights_moments_and_buffer(name, monkeypatch):
+    unpack(1)
+    old, run = checkpoint(name), restored(name, monkeypatch)
+    agent, parts = run.agent, run.parts
     assert agent.updates == old["updates"] > 0
     assert all(torch.equal(x, old["agent"][key]) for key, x in agent.state_dict().items())
     names = {weight: key for key, weight in agent.named_parameters() if weight.requires_grad}

@@ -106,7 +106,7 @@ def test_a_used_folder_refuses_another_run(script):
     before, other = snapshot(), sac_v2 if script is sac_v1 else sac_v1
     env_id = "Acrobot-v1" if script is ac else "MountainCarContinuous-v0"
     for cause, attempt in {
-        "--gamma 0.99, not 0.5": lambda: train(script, gamma=0.5),
+        f"--gamma {script.Args.gamma}, not 0.5": lambda: train(script, gamma=0.5),
         "--normalize": lambda: train(script, normalize=False),
         "--env-id": lambda: train(script, env_id=env_id),
         "--env-kwargs": lambda: train(script, env_kwargs="{}"),

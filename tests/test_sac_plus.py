@@ -7,24 +7,29 @@ import pytest
 import torch
 import torch.nn.functional as F
 from helpers import checkpoint, same_weights, train_toy, transitions
-from test_updates import GAMMA, POLICY_LR, Q_LR, B, check, check_target, example, policy
+from test_updates import GAMMA, POLICY_LR, Q_LR, check, check_target, example, policy
 from torch.testing import assert_close
 
 from algos import sac_plus
 
 
 def twins(critics, s, a, training=False):
-    """Each critic by itself, with PyTorch's own batch norm."""
+    """Each critic by itself: PyTorch's own batch norm, corrected by the r and d of Ioffe 2017."""
     one, first, _, two, second, _, three = critics.net
     for i in range(2):
         x = torch.cat([s, a], 1)
         for layer, norm in (one, first), (two, second):
             x = x @ layer.weight[i] + layer.bias[i]
-            running = (None, None) if training else (norm.mean[i, 0], norm.variance[i, 0])
             if training:
-                norm.mean[i, 0] = 0.9 * norm.mean[i, 0] + 0.1 * x.detach().mean(0)
-                norm.variance[i, 0] = 0.9 * norm.variance[i, 0] + 0.1 * x.detach().var(0, correction=0)
-            x = F.batch_norm(x, *running, norm.scale[i, 0], norm.shift[i, 0], training).relu()
+                variance, mean = torch.var_mean(x.detach(), 0, correction=0)
+                norm.mean[i, 0] = 0.99 * norm.mean[i, 0] + 0.01 * mean
+                norm.variance[i, 0] = 0.99 * norm.variance[i, 0] + 0.01 * variance
+                sigma = (norm.variance[i, 0] + 1e-5).sqrt()
+                r, d = (variance + 1e-5).sqrt() / sigma, (mean - norm.mean[i, 0]) / sigma
+                x = F.batch_norm(x, None, None, training=True) * r + d
+            else:
+                x = F.batch_norm(x, norm.mean[i, 0], norm.variance[i, 0])
+            x = (norm.scale[i, 0] * x + norm.shift[i, 0]).relu()
         yield (x @ three.weight[i] + three.bias[i])[:, 0]
 
 
@@ -33,8 +38,7 @@ def test_the_update():
         alpha = m.log_alpha.exp()
         next_a, next_log_pi = policy(m.actor, next_s)
         y = 0.3 * r + GAMMA * (1 - d) * (torch.min(*twins(m.targets, next_s, next_a)) - alpha * next_log_pi)
-        both = twins(m.critics, torch.cat([s, next_s]), torch.cat([a, next_a.detach()]), training=True)
-        loss = sum(((q[:B] - y.detach()) ** 2).mean() for q in both)
+        loss = sum(((q - y.detach()) ** 2).mean() for q in twins(m.critics, s, a, training=True))
         yield "qf_loss", loss, [w for w in m.critics.parameters() if w.requires_grad], Q_LR
         new_a, log_pi = policy(m.actor, s)
         loss = (alpha * log_pi - torch.min(*twins(m.critics, s, new_a))).mean()
@@ -42,9 +46,21 @@ def test_the_update():
         yield "alpha_loss", (-alpha * (log_pi.detach() - 1)).mean(), [m.log_alpha], Q_LR
 
     agent, batch = example(sac_plus, alpha=0.3, tau=0.1, policy_frequency=1, weight_decay=0)
-    before = check(agent, batch, equations)
+    # A unit that is always on has no gradient for its shift, and Adam would magnify float32's rounding there.
+    before = check(agent.double(), [x.double() for x in batch], equations)
     check_target(agent.targets, before.targets, agent.critics, 0.1)
     check_target(agent.average, before.average, agent.actor, 0.1)
+
+
+def test_a_rare_state_is_trained_at_the_value_that_the_actor_sees():
+    agent, (s, a, *_) = example(sac_plus)
+    s[0] *= 10
+    assert_close(agent.critics.train()(s, a), agent.critics.eval()(s, a))
+
+
+def test_a_batch_of_one_is_refused():
+    with pytest.raises(ValueError, match="--batch-size"):
+        train_toy(sac_plus, batch_size=1)
 
 
 def test_only_the_critics_move_in_every_update():
