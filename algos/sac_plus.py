@@ -150,7 +150,7 @@ class TwinLinear(nn.Module):
 
 
 class TwinNorm(nn.Module):
-    """Batch renormalisation for each of the two critics, without the paper's limits on r and d.
+    """Batch renormalisation (Ioffe 2017, without its clipping), for each of the two critics.
 
     Values always use the running statistics, so the targets and the actor see the Q that was
     trained. Plain batch norm trains another Q, far off in rare states, and learning can collapse.
