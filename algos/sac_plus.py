@@ -13,6 +13,7 @@
     the actor and the targets move in every second update           Fujimoto et al. 2018 (TD3)
     α starts small, and the entropy's target is higher              Lee et al. 2025 (SimbaV2)
     every observation is standardised, even in sane units           Lee et al. 2025 (SimbaV2)
+    the learning rates start high, and halve twice so that the policy settles
     γ is higher, so that a fall is seen from further away
     the policy that is kept is a moving average of the actor        Polyak and Juditsky 1992
 
@@ -76,6 +77,7 @@ class Args:
     target_entropy: float | None = None  # H; by default, −½ for each action dimension
     policy_lr: float = 1e-3  # learning rate of the actor
     q_lr: float = 1e-3  # learning rate of the critics and of α
+    halve_rates_at: int = 40_000  # both rates halve at this update, and at twice it; 0 is never
     weight_decay: float = 0.05  # AdamW's, for the critics
     reward_scale: float = 0.3  # rewards are multiplied by this, once they are normalised
     n_step: int = 5  # rewards in a target, in an episode that follows a termination
@@ -253,6 +255,9 @@ class Agent(nn.Module):
         self.critic_optimizer.step()
 
         self.updates += 1
+        if self.updates in (self.args.halve_rates_at, 2 * self.args.halve_rates_at):
+            for group in self.critic_optimizer.param_groups + self.actor_optimizer.param_groups:
+                group["lr"] /= 2
         if self.updates % self.args.policy_frequency:
             return logs
 
@@ -368,7 +373,9 @@ SCRIPT = "sac_plus"
 FORMAT = 2  # of the run folder
 LOG_EVERY = 100  # steps between logged losses
 FRACTIONS = {"gamma", "tau"}
-NOT_NEGATIVE = {"seed", "learning_starts", "eval_every", "threads", "weight_decay"}
+NOT_NEGATIVE = {
+    "seed", "learning_starts", "eval_every", "threads", "weight_decay", "halve_rates_at",
+}  # fmt: skip
 POSITIVE = {
     "total_timesteps", "tau", "alpha", "policy_lr", "q_lr", "hidden", "batch_size", "buffer_size",
     "updates_per_step", "checkpoint_every", "eval_episodes", "eval_max_steps", "reward_scale",

@@ -1,4 +1,4 @@
-"""What sac_plus.py adds to sac_v2.py: batch norm, delayed steps, the average, n-step rows and recent samples."""
+"""What sac_plus.py adds to sac_v2.py: batch norm, delayed steps, the rates, the average, and the buffer's rows."""
 
 import copy
 
@@ -69,6 +69,27 @@ def test_only_the_critics_move_in_every_update():
         before = copy.deepcopy(agent.state_dict())
         agent.update(*batch)
         assert {name.split(".")[0] for name, x in agent.state_dict().items() if not x.equal(before[name])} == moving
+
+
+def rates(optimizers):
+    return [group["lr"] for optimizer in optimizers for group in optimizer["param_groups"]]
+
+
+@pytest.mark.parametrize("at, shares", [(3, [1, 1, 0.5, 0.5, 0.5] + [0.25] * 7), (0, [1] * 12)])
+def test_the_rates_halve_twice(at, shares):
+    agent, batch = example(sac_plus, halve_rates_at=at)
+    for share in shares:
+        agent.update(*batch)
+        found = rates([agent.critic_optimizer.state_dict(), agent.actor_optimizer.state_dict()])
+        assert found == [share * Q_LR, share * POLICY_LR, share * Q_LR]
+
+
+def test_a_continued_run_keeps_its_halved_rates():
+    found = []
+    for total in 18, 19, 60:
+        train_toy(sac_plus, total_timesteps=total, learning_starts=10, halve_rates_at=6, q_lr=0.4, policy_lr=0.08)
+        found.append(rates([checkpoint()["critic_optimizer"], checkpoint()["actor_optimizer"]]))
+    assert found == [[0.2, 0.04, 0.2], [0.2, 0.04, 0.2], [0.1, 0.02, 0.1]]
 
 
 def test_weight_decay_shrinks_weights_and_not_statistics():
