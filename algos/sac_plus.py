@@ -77,7 +77,7 @@ class Args:
     target_entropy: float | None = None  # H; by default, −½ for each action dimension
     policy_lr: float = 1e-3  # learning rate of the actor
     q_lr: float = 1e-3  # learning rate of the critics and of α
-    halve_rates_at: int = 40_000  # both rates halve at this update, and at twice it; 0 is never
+    halve_rates_at: int = 40_000  # rates halve after N updates, and again after 2N; 0 is never
     weight_decay: float = 0.05  # AdamW's, for the critics
     reward_scale: float = 0.3  # rewards are multiplied by this, once they are normalised
     n_step: int = 5  # rewards in a target, in an episode that follows a termination
@@ -258,6 +258,7 @@ class Agent(nn.Module):
         if self.updates in (self.args.halve_rates_at, 2 * self.args.halve_rates_at):
             for group in self.critic_optimizer.param_groups + self.actor_optimizer.param_groups:
                 group["lr"] /= 2
+
         if self.updates % self.args.policy_frequency:
             return logs
 
