@@ -127,7 +127,7 @@ def main(
     """Print speeds, and ratios as the median over the rounds with the range of the middle half.
 
     Args:
-        contenders: for example plainrl "plainrl --compile" SB3; by default, all that can do the work
+        contenders: for example plainrl "plainrl --compile" plainrl/sac_plus SB3; by default, all that can do the work
         threads: for each contender; 1 is our scripts' default
         device: where plainrl and SB3 train
         csv: also keep the rows in this file

@@ -27,7 +27,7 @@ ALGORITHMS = {"sac_v2": "SAC", "ddpg": "DDPG", "soft_q": "DQN", "ac": "A2C"}
 
 @dataclass
 class Contender:
-    name: str  # "SB3", "SBX", "rltools", or "plainrl" or "plainrl@REVISION" with any flags
+    name: str  # "SB3", "SBX", "rltools", or "plainrl", "plainrl@REVISION" or "plainrl/SCRIPT" with any flags
     script: str
     settings: dict[str, Any]
     steps: int
@@ -52,7 +52,7 @@ class Contender:
         if revision := name.partition("@")[2]:
             module: Any = script_at(revision, self.script)
         else:
-            module = importlib.import_module(f"algos.{self.script}")
+            module = importlib.import_module(f"algos.{name.partition('/')[2] or self.script}")
 
             class Watched(module.Run):  # type: ignore[name-defined]
                 def begin(run, settings: dict) -> None:
