@@ -1,4 +1,4 @@
-"""Rebuild the tables of docs/results.md and docs/speed.md, and the curves, from the CSV files in benchmarks/results.
+"""Rebuild the tables of docs/results.md and docs/speed.md, and their pictures, from the CSV files in benchmarks/results.
 
 python -m benchmarks.publish
 """
@@ -6,7 +6,7 @@ python -m benchmarks.publish
 import re
 from pathlib import Path
 
-from benchmarks.helpers import pictures, runs, scores, tables
+from benchmarks.helpers import pictures, runs, scores, standings, tables
 
 RESULTS, DOCS = Path(__file__).with_name("results"), Path(__file__).parent.parent / "docs"
 PAGES = DOCS / "results.md", DOCS / "speed.md"
@@ -45,6 +45,8 @@ def rows(name: str) -> tables.Rows:
     found = tables.read(RESULTS / f"{name}.csv")
     if "curves" in found[0]:
         return scores.table(runs.read_csv(RESULTS / f"{name}.csv"))
+    if name == "race":
+        return standings.table(found)
     if name == "speed":
         by_name = {(row["script"], row["size"], row["contender"]): row for row in found}
         return [by_name[name] for name in LEADING]
@@ -61,6 +63,7 @@ def main() -> None:
     for page in PAGES:
         page.write_text(with_tables(page.read_text(encoding="utf-8")), encoding="utf-8", newline="\n")
     pictures.curves(runs.read_csv(RESULTS / "papers.csv")).savefig(DOCS / "curves.png", dpi=110)
+    pictures.race(tables.read(RESULTS / "race.csv")).savefig(DOCS / "race.png", dpi=110)
 
 
 if __name__ == "__main__":

@@ -63,7 +63,7 @@ def race(rows: Rows) -> Figure:
                 style = dict(color=f"C{index}", linewidth=1, marker="o" if lap.arrived else "", markevery=[-1])
                 axis.plot(seconds / 60, returns, label=None if number else entry, **style)
         axis.set(xlabel="minutes on one core", ylabel="return")
-        axis.legend(fontsize="small", frameon=False)
+        axis.legend(fontsize="small", frameon=False, loc="upper center", bbox_to_anchor=(0.5, -0.25))
     return figure
 
 
