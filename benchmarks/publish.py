@@ -1,4 +1,4 @@
-"""Rebuild the tables of docs/results.md and docs/speed.md, and their pictures, from the CSV files in benchmarks/results.
+"""Rebuild the tables and pictures of docs/results.md and docs/speed.md from the CSV files in benchmarks/results.
 
 python -m benchmarks.publish
 """
