@@ -6,7 +6,7 @@ python -m benchmarks.publish
 import re
 from pathlib import Path
 
-from benchmarks.helpers import pictures, runs, scores, standings, tables
+from benchmarks.helpers import paired, pictures, runs, scores, standings, tables
 
 RESULTS, DOCS = Path(__file__).with_name("results"), Path(__file__).parent.parent / "docs"
 PAGES = DOCS / "results.md", DOCS / "speed.md"
@@ -44,7 +44,7 @@ def rows(name: str) -> tables.Rows:
         return side_by_side(SIDE_BY_SIDE[name])
     found = tables.read(RESULTS / f"{name}.csv")
     if "curves" in found[0]:
-        return scores.table(runs.read_csv(RESULTS / f"{name}.csv"))
+        return (paired if name == "ablation" else scores).table(runs.read_csv(RESULTS / f"{name}.csv"))
     if name == "race":
         return standings.table(found)
     if name == "speed":
