@@ -65,6 +65,7 @@ def main(
     """
     names = ("sac_plus", *(str(write_copy(name, out / "copies")) for name in EDITS))
     words = ["--total-timesteps", str(steps), *shlex.split(flags)]
+    # One task and seed at a time, so that a command that is stopped early leaves whole pairs.
     rounds = [sweep.Sweep(None, names, (recipe,), (seed,), out) for seed in seeds for recipe in recipes]
     jobs = [job for one in rounds for job in sweep.plan(one, words)]
     run_here([job for job in jobs if not job.is_finished()], max(cores, 1))
