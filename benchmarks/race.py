@@ -103,7 +103,7 @@ def main(
     """Print each contender's median time to the target.
 
     Args:
-        peers: those with our settings get twice our median time, and the published ones ten times
+        peers: each gets twice our median time, or with published settings on Hopper and Walker2d, ten times
         out: each run is kept in this file as it ends
         picture: draw return against minutes here
     """
@@ -113,7 +113,7 @@ def main(
     rows = tables.read(out) if out.exists() else []
     for task in tasks:
         for entry in OURS, *peers:
-            factor = 10 if entry.endswith("published") else 2
+            factor = 10 if entry.endswith("published") and task != "HalfCheetah-v5" else 2
             limit = math.inf if entry == OURS else factor * standings.median(standings.laps(rows, task, OURS))[0]
             for seed in seeds:
                 laps = standings.laps(rows, task, entry)

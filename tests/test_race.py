@@ -63,6 +63,13 @@ def test_a_race_goes_on_from_its_file_and_stops_peers_that_have_lost(monkeypatch
     assert made == [(OURS, 3, math.inf), (TUNED, 1, 240), (TUNED, 2, 240), (PUBLISHED, 1, 1200), (PUBLISHED, 2, 1200)]
 
 
+def test_published_settings_get_only_twice_our_time_on_half_cheetah(monkeypatch):
+    limits = []
+    monkeypatch.setattr(race, "lap", lambda contender, task, target, limit: limits.append(limit) or [[100, 1, target]])
+    race.main(("HalfCheetah-v5",), (PUBLISHED,), (1,), Path("race.csv"))
+    assert limits == [math.inf, 200]
+
+
 def test_the_picture_has_a_line_for_each_run():
     pytest.importorskip("matplotlib")
     pytest.importorskip("scipy")
