@@ -48,6 +48,13 @@ def test_gains_are_paired_and_each_task_weighs_the_same():
     ]
 
 
+def test_runs_of_different_lengths_are_not_paired():
+    longer = record("less", "A", 1, 40)
+    longer.settings["total_timesteps"] = 20
+    with pytest.raises(ValueError, match=r"\[10, 20\] steps"):
+        paired.table([record("sac_plus", "A", 1, 50), longer])
+
+
 def test_the_command_trains_prints_and_keeps_what_its_file_held(monkeypatch, capsys):
     monkeypatch.setattr(ablation, "EDITS", {"no_recency": ablation.EDITS["no_recency"]})
     runs.write_csv(Path("kept.csv"), [record("sac_plus", "A", 1, 50)])

@@ -29,6 +29,8 @@ def change(copy: Runs, original: Runs, measure: str) -> str:
 
 
 def table(records: list[Record]) -> tables.Rows:
+    if len(lengths := {record.steps for record in records}) > 1:
+        raise ValueError(f"runs of {sorted(lengths)} steps cannot be paired: keep each length in a file of its own")
     found: dict[str, Runs] = defaultdict(dict)
     for record in sorted(records, key=lambda record: (record.is_a_copy, record.name, record.task)):
         found[record.name][record.task, record.seed] = record
