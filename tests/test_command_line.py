@@ -1,5 +1,6 @@
 """The scripts as users start them."""
 
+import json
 import os
 import shutil
 import subprocess
@@ -109,7 +110,8 @@ def test_video_needs_no_display(monkeypatch):
 def test_recipes_are_valid_flags(name, task):
     script = {script.SCRIPT: script for script in [*ALL_RL, siamese]}[name]
     args = script.tyro.cli(script.Args, args=recipe.flags(name, task))
-    assert all(getattr(args, key.replace("-", "_")) == value for key, value in recipe.RECIPES[name][task].items())
+    parsed = vars(args) | dict(env_kwargs=json.loads(getattr(args, "env_kwargs", "{}")))
+    assert all(parsed[key.replace("-", "_")] == value for key, value in recipe.RECIPES[name][task].items())
 
 
 def test_a_recipe_prints_its_command_and_runs(monkeypatch, capsys):

@@ -11,7 +11,7 @@ pytest.importorskip("matplotlib")
 pytest.importorskip("scipy")
 
 from algos import sac_v2  # noqa: E402
-from benchmarks import publish, report  # noqa: E402
+from benchmarks import publish, recipe, report  # noqa: E402
 from benchmarks.helpers import pictures, runs, scores  # noqa: E402
 
 
@@ -76,6 +76,13 @@ def test_published_scores_need_the_same_task_and_length():
     stored("b", 1, None, env_id="Hopper-v5", total_timesteps=50_000)
     stored("c", 1, None, env_id="Hopper-v5", total_timesteps=100_000, env_kwargs={"healthy_reward": 0})
     assert [row["published"] for row in scores.table(records())] == ["", "SimbaV2's SAC 1,103; Tianshou 2,613", ""]
+
+
+def test_ant_has_a_published_score_only_with_the_published_observations():
+    stored("a", 1, None, env_id="Ant-v5", total_timesteps=300_000, env_kwargs={})
+    no_contacts = recipe.RECIPES["sac_v2"]["ant-300k"]["env-kwargs"]
+    stored("b", 1, None, env_id="Ant-v5", total_timesteps=300_000, env_kwargs=no_contacts)
+    assert [row["published"] for row in scores.table(records())] == ["", "SimbaV2's SAC 3,533"]
 
 
 def test_an_extended_run_does_not_keep_its_old_score():

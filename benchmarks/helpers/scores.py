@@ -1,5 +1,6 @@
 """Tables of final scores: each group's mean beside published ones, and the differences between groups."""
 
+import json
 import os
 from collections import defaultdict
 from pathlib import Path
@@ -20,10 +21,10 @@ def interval(samples: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 
 def published(record: Record) -> tables.Rows:
-    """Scores of the same algorithm, task and length. Those of the Zoo's own lengths go with any."""
-    key = record.settings["script"], record.task.rpartition("-v")[0]
-    same = [row for row in PUBLISHED if (row["script"], row["task"]) == key and row["steps"] in ("", str(record.steps))]
-    return [] if record.settings.get("env_kwargs") or record.settings.get("make_env") else same
+    """Scores of the same algorithm, task, task arguments and length. Those of the Zoo's own lengths go with any."""
+    key = record.settings["script"], record.task.rpartition("-v")[0], record.settings.get("env_kwargs") or {}
+    same = [row for row in PUBLISHED if (row["script"], row["task"], json.loads(row["env_kwargs"] or "{}")) == key]
+    return [] if record.settings.get("make_env") else [row for row in same if row["steps"] in ("", str(record.steps))]
 
 
 def number(value: float) -> str:
