@@ -203,4 +203,4 @@ def test_a_linked_folder_is_read_and_a_foreign_one_is_named(foreign, capsys):
 
 def test_the_docs_show_what_the_csv_files_hold():
     page = "\n".join(path.read_text(encoding="utf-8") for path in publish.PAGES)
-    assert page.count("<!-- table: ") == 7 and publish.with_tables(page) == page
+    assert page.count("<!-- table: ") == 8 and publish.with_tables(page) == page
