@@ -934,11 +934,6 @@ def say(text: str) -> None:
         sys.stdout = io.StringIO()
 
 
-def stop(number: int, frame: Any) -> None:
-    if not isinstance(sys.exception(), SystemExit):  # unless it is stopping already
-        sys.exit(128 + number)
-
-
 @contextmanager
 def writing(path: Path) -> Iterator:
     try:
@@ -1030,7 +1025,7 @@ def open_run(args: Args) -> Iterator["Run"]:
     with torch.random.fork_rng(devices=[]), Run(args) as run:
         torch.manual_seed(derive_seed(args.seed))
         run.tune_cpu()
-        run.on_signals(stop)
+        run.on_signals(run.stop)
         try:
             yield run
         finally:
@@ -1058,6 +1053,12 @@ class Run(ExitStack):
         require(self.device != "cpu" or not args.cuda_graph, "--cuda-graph needs a GPU")
         self.step = self.saved_step = 0
         self.seconds = self.shown = 0.0
+        self.signalled = 0
+
+    def stop(self, number: int, frame: Any = None) -> None:
+        self.signalled = number  # compiled code may swallow the exit, so end_step repeats it
+        if not isinstance(sys.exception(), SystemExit):  # unless it is stopping already
+            sys.exit(128 + number)
 
     def on_signals(self, handler: Any) -> None:
         """Handle Ctrl-C, SIGTERM and, except under nohup, SIGHUP."""
@@ -1153,6 +1154,8 @@ class Run(ExitStack):
 
     def end_step(self, losses: Logs) -> None:
         """Log, save and show progress, each when it is time."""
+        if self.signalled:
+            self.stop(self.signalled)
         self.seconds = time.perf_counter() - self.origin
         speed = self.step / self.seconds
         if self.step % 10 == 0:

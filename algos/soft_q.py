@@ -673,11 +673,6 @@ def say(text: str) -> None:
         sys.stdout = io.StringIO()
 
 
-def stop(number: int, frame: Any) -> None:
-    if not isinstance(sys.exception(), SystemExit):  # unless it is stopping already
-        sys.exit(128 + number)
-
-
 @contextmanager
 def writing(path: Path) -> Iterator:
     try:
@@ -768,7 +763,7 @@ def open_run(args: Args, make_env: MakeEnv) -> Iterator["Run"]:
         sys.path.insert(0, os.getcwd())  # for --env-id module:EnvId
         run.callback(sys.path.remove, os.getcwd())
         run.tune_cpu()
-        run.on_signals(stop)
+        run.on_signals(run.stop)
         try:
             yield run
         finally:
@@ -809,6 +804,12 @@ class Run(ExitStack):
         self.step = self.saved_step = 0
         self.seconds = self.shown = 0.0
         self.best = -math.inf
+        self.signalled = 0
+
+    def stop(self, number: int, frame: Any = None) -> None:
+        self.signalled = number  # compiled code may swallow the exit, so end_step repeats it
+        if not isinstance(sys.exception(), SystemExit):  # unless it is stopping already
+            sys.exit(128 + number)
 
     def on_signals(self, handler: Any) -> None:
         """Handle Ctrl-C, SIGTERM and, except under nohup, SIGHUP."""
@@ -957,6 +958,8 @@ class Run(ExitStack):
 
     def end_step(self, losses: Logs, between_episodes: bool) -> None:
         """Log, evaluate, save and show progress, each when it is time."""
+        if self.signalled:
+            self.stop(self.signalled)
         args = self.args
         self.seconds = time.perf_counter() - self.origin
         speed = self.step / self.seconds

@@ -9,6 +9,7 @@ import signal
 import subprocess
 import sys
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -71,6 +72,18 @@ def test_a_signal_saves_at_once(script, name, capsys):
     if script is not ac:  # no transition spans the break
         s, _, _, next_s, _ = transitions()
         assert torch.equal(next_s, s + 1) and s[12:16].tolist() == [0, 1, 0, 1]
+
+
+@each(ALL_RL)
+def test_a_signal_that_is_swallowed_still_stops_the_run(script):
+    def swallow(_):
+        with suppress(SystemExit):  # as the checks of compiled code do
+            signal.raise_signal(signal.SIGTERM)
+
+    with pytest.raises(SystemExit) as stop:
+        train_toy(script, at(15, swallow))
+    assert stop.value.code == 128 + signal.SIGTERM and checkpoint()["step"] == (30 if script is ac else 15)
+    assert train_toy(script)["steps"] == 40
 
 
 def test_nohup_is_respected():
