@@ -39,7 +39,7 @@ def test_only_runs_with_equal_settings_are_averaged():
     stored("e", 1, 700, bf16=True)
     rows = {row["script"]: row for row in scores.table(records())}
     assert {name: row["mean (95% interval)"] for name, row in rows.items()} == {
-        "sac_v2 gamma=0.99 bf16=False": "200 (100 to 300)",
+        "sac_v2 gamma=0.99 bf16=False": "200 (−1,071 to 1,471)",
         "sac_v2 gamma=0.9 bf16=False": "900",
         "sac_v2 gamma=0.99 bf16=True": "700",
     }
@@ -65,9 +65,16 @@ def test_a_curve_is_the_mean_return_of_each_span():
     assert values.tolist() == list(range(275, 4200, 100))
 
 
-def test_the_interval_is_that_of_the_mean():
+@pytest.mark.parametrize("seeds", [2, 3, 10])
+def test_the_interval_holds_the_true_mean_95_times_in_100(seeds):
+    experiments = np.random.default_rng(1).normal(5, 2, (1000, seeds))
+    held = [low < 5 < high for low, high in map(scores.interval, experiments)]
+    assert np.mean(held) == pytest.approx(0.95, abs=0.02)
+
+
+def test_the_band_is_that_of_the_mean():
     samples = np.random.default_rng(1).normal(5, 2, 400)
-    low, high = scores.interval(samples)
+    low, high = pictures.band(samples)
     assert low < samples.mean() < high and high - low == pytest.approx(2 * 1.96 * 2 / 20, rel=0.15)
 
 

@@ -8,10 +8,11 @@ import numpy as np
 from matplotlib import rcParams
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
+from scipy.stats import bootstrap
 
 from . import runs, standings
 from .runs import Record
-from .scores import interval, published
+from .scores import published
 from .tables import Rows
 
 COLOURS = {"sac_v2": "C0", "sac_v1": "C1", "ddpg": "C2", "soft_q": "C3", "sac_plus": "C4"}
@@ -30,6 +31,12 @@ def panels(titles: list[str]) -> tuple[Figure, list[Any]]:
     return figure, axes
 
 
+def band(curves: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The percentile-bootstrap interval of the mean curve. It stays within the returns that the seeds had."""
+    found = bootstrap([curves], np.mean, n_resamples=2_000, method="percentile", rng=np.random.default_rng(0))
+    return found.confidence_interval
+
+
 def curves(records: list[Record]) -> Figure:
     grouped = runs.groups(records)
     tasks = list(dict.fromkeys((group[0].task, group[0].steps) for group in grouped))
@@ -43,7 +50,7 @@ def curves(records: list[Record]) -> Figure:
         colour = next(colour for colour in wishes if colour not in taken)  # a script keeps its colour if it can
         axis.plot(steps, values.mean(0), color=colour, label=f"{label} (n = {len(group)})")
         if len(group) > 1 and known.any():
-            axis.fill_between(steps, *interval(values), color=colour, alpha=0.2, linewidth=0)
+            axis.fill_between(steps, *band(values), color=colour, alpha=0.2, linewidth=0)
         if others := [float(row["score"]) for row in published(first)]:
             axis.scatter([first.steps] * len(others), others, s=24, color=colour, marker="x", clip_on=False)
         axis.set_ylabel("loss" if first.settings["script"] == "siamese" else "training return (×: published)")

@@ -6,7 +6,7 @@ from collections import defaultdict
 from pathlib import Path
 
 import numpy as np
-from scipy.stats import bootstrap, ttest_ind
+from scipy.stats import sem, t, ttest_ind
 
 from . import runs, tables
 from .runs import Record
@@ -14,10 +14,10 @@ from .runs import Record
 PUBLISHED = tables.read(Path(__file__).parent.with_name("results") / "published.csv")
 
 
-def interval(samples: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The 95% percentile-bootstrap interval of the mean over the first axis, the seeds."""
-    found = bootstrap([samples], np.mean, n_resamples=2_000, method="percentile", rng=np.random.default_rng(0))
-    return found.confidence_interval
+def interval(scores: np.ndarray) -> tuple[float, float]:
+    """Student's 95% interval of the mean. A bootstrap's, from three seeds, would hold it only 75% of the time."""
+    margin = t.ppf(0.975, len(scores) - 1) * sem(scores)
+    return scores.mean() - margin, scores.mean() + margin
 
 
 def published(record: Record) -> tables.Rows:
@@ -41,7 +41,7 @@ def table(records: list[Record]) -> tables.Rows:
     for group, label in zip(grouped, runs.labels(grouped), strict=True):
         scores = finished(group)
         mean = number(scores.mean()) if len(scores) else ""
-        mean += " ({} to {})".format(*map(number, map(float, interval(scores)))) if len(scores) > 1 else ""
+        mean += " ({} to {})".format(*map(number, interval(scores))) if len(scores) > 1 else ""
         seeds = [f"{x.seed}: {'unfinished' if x.score is None else number(x.score)}" for x in group]
         others = [f"{row['source']} {number(float(row['score']))}" for row in published(group[0])]
         row = {"task": group[0].task, "steps": f"{group[0].steps:,}", "script": label, "mean (95% interval)": mean}
